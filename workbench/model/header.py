@@ -1,0 +1,210 @@
+"""A GGUF header parser that checks every count and length before it acts on it."""
+
+import math
+import mmap
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+
+from ..errors import ModelError
+
+MAX_HEADER_BYTES = 128 * 2**20
+MAX_KEYS = 16_384
+MAX_TENSORS = 65_536
+MAX_STRINGS = 2_000_000  # over all arrays; the largest vocabularies hold 0.8 million with their merges
+MAX_NAME_BYTES = 1024
+MAX_TEXT_BYTES = 32 * 2**20
+MAX_DIMENSIONS = 4
+DEFAULT_ALIGNMENT = 32
+
+_SCALAR_CODES = {
+    GGUFValueType.UINT8: "<B", GGUFValueType.INT8: "<b", GGUFValueType.UINT16: "<H",
+    GGUFValueType.INT16: "<h", GGUFValueType.UINT32: "<I", GGUFValueType.INT32: "<i",
+    GGUFValueType.UINT64: "<Q", GGUFValueType.INT64: "<q", GGUFValueType.FLOAT32: "<f",
+    GGUFValueType.FLOAT64: "<d", GGUFValueType.BOOL: "<?",
+}  # fmt: skip
+_LENGTH = struct.Struct("<Q")
+
+Bytes = bytes | mmap.mmap
+
+
+class StringArray:
+    """An array of strings, left in the file until someone iterates over it."""
+
+    def __init__(self, data: Bytes, offset: int, count: int) -> None:
+        self._data, self._offset, self._count = data, offset, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[str]:
+        at = self._offset
+        for _ in range(self._count):
+            start = at + _LENGTH.size
+            at = start + _LENGTH.unpack_from(self._data, at)[0]
+            yield self._data[start:at].decode(errors="replace")
+
+    def __repr__(self) -> str:
+        return f"<{self._count} strings>"
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]  # NumPy order: the last axis is a row
+    offset: int  # from the start of the file
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: list[TensorEntry]
+    nbytes: int
+
+
+def parse_header(data: Bytes, name: str) -> Header:
+    """Parse the whole file `data`; errors call it `name`."""
+    return _Parser(data, name).parse()
+
+
+class _Parser:
+    def __init__(self, data: Bytes, name: str) -> None:
+        self.data, self.name = data, name
+        self.at = 0
+        self.strings_left = MAX_STRINGS
+
+    def error(self, cause: str) -> ModelError:
+        return ModelError(f"{self.name}: {cause}")
+
+    def parse(self) -> Header:
+        self.signature()
+        tensor_count = self.count("the number of tensors", MAX_TENSORS)
+        metadata: dict[str, Any] = {}
+        for _ in range(self.count("the number of metadata keys", MAX_KEYS)):
+            key = self.text("a metadata key", MAX_NAME_BYTES)
+            if key in metadata:
+                raise self.error(f"duplicate metadata key {key!r}")
+            metadata[key] = self.value(key)
+        table = [self.tensor_row() for _ in range(tensor_count)]
+        alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+        if type(alignment) is not int or alignment < 8 or alignment & (alignment - 1):
+            raise self.error(f"bad alignment {alignment!r}: it must be a power of two, 8 or more")
+        return Header(metadata, self.locate(table, alignment), self.at)
+
+    def signature(self) -> None:
+        start = self.data[:64]
+        if start[:4] != b"GGUF":
+            if start.startswith(b"version https://git-lfs"):
+                raise self.error("this is a Git LFS pointer, not the model; run `git lfs pull`")
+            if start.lstrip().startswith(b"<"):
+                raise self.error("this is an HTML page, not a GGUF file; download the raw file")
+            raise self.error(f"not a GGUF file (it starts with {start[:4]!r})")
+        self.take(4, "the signature")
+        version = self.number("<I", "the version")
+        if version in (2 << 24, 3 << 24):
+            raise self.error("the byte order is big-endian; only little-endian GGUF is supported")
+        if version not in (2, 3):
+            raise self.error(f"GGUF version {version} is not supported; versions 2 and 3 are")
+
+    def take(self, nbytes: int, what: str) -> int:
+        start, self.at = self.at, self.at + nbytes
+        if self.at > len(self.data):
+            raise self.error(f"the file is truncated or damaged: {what} runs past its end")
+        if self.at > MAX_HEADER_BYTES:
+            raise self.error(f"{what} takes the header past the limit of {MAX_HEADER_BYTES} bytes")
+        return start
+
+    def number(self, code: str, what: str) -> Any:
+        return struct.unpack_from(code, self.data, self.take(struct.calcsize(code), what))[0]
+
+    def count(self, what: str, limit: int) -> int:
+        count = self.number("<Q", what)
+        if count > limit:
+            raise self.error(f"{what} is {count}, over the limit of {limit}")
+        return count
+
+    def text(self, what: str, limit: int) -> str:
+        start = self.take(self.count(f"the length of {what}", limit), what)
+        return self.data[start : self.at].decode(errors="replace")
+
+    def value(self, key: str) -> Any:
+        kind = self.number("<I", key)
+        if kind == GGUFValueType.STRING:
+            return self.text(key, MAX_TEXT_BYTES)
+        if kind != GGUFValueType.ARRAY:
+            return self.number(self.scalar_code(kind, key), key)
+        kind = self.number("<I", key)
+        if kind == GGUFValueType.ARRAY:
+            raise self.error(f"{key} nests one array in another, which is not supported")
+        if kind == GGUFValueType.STRING:
+            return self.strings(key)
+        dtype = np.dtype(self.scalar_code(kind, key))
+        count = self.number("<Q", key)
+        return np.frombuffer(self.data, dtype, count, self.take(count * dtype.itemsize, key))
+
+    def scalar_code(self, kind: Any, key: str) -> str:
+        if kind not in _SCALAR_CODES:
+            raise self.error(f"{key} has the unknown value type {kind}")
+        return _SCALAR_CODES[kind]
+
+    def strings(self, key: str) -> StringArray:
+        count = self.count(f"the number of strings in {key}", self.strings_left)
+        self.strings_left -= count
+        data, end, unpack = self.data, self.at, _LENGTH.unpack_from
+        try:
+            for _ in range(count):
+                end += 8 + unpack(data, end)[0]
+        except (struct.error, OverflowError):
+            end = len(data) + 1
+        return StringArray(data, self.take(end - self.at, key), count)
+
+    def tensor_row(self) -> tuple[int, str, int, tuple[int, ...]]:
+        name = self.text("a tensor name", MAX_NAME_BYTES)
+        what = f"the entry of tensor {name}"
+        rank = self.number("<I", what)
+        if not 1 <= rank <= MAX_DIMENSIONS:
+            raise self.error(f"tensor {name} has {rank} dimensions; GGUF allows 1 to {MAX_DIMENSIONS}")
+        *sizes, type_id, offset = struct.unpack_from(f"<{rank}QIQ", self.data, self.take(8 * rank + 12, what))
+        return offset, name, type_id, tuple(reversed(sizes))
+
+    def locate(self, table: list[tuple[int, str, int, tuple[int, ...]]], alignment: int) -> list[TensorEntry]:
+        """Size the tensors and check that each lies alone inside the file."""
+        base = self.at + -self.at % alignment
+        table = sorted(table)
+        entries: dict[str, TensorEntry] = {}
+        for index, (offset, name, type_id, shape) in enumerate(table):
+            start = base + offset
+            is_last = index + 1 == len(table)
+            limit = len(self.data) if is_last else base + table[index + 1][0]
+            if name in entries:
+                raise self.error(f"duplicate tensor {name}")
+            if offset % alignment:
+                raise self.error(f"tensor {name} breaks the file's alignment of {alignment} bytes")
+            dtype, nbytes = self.measure(name, type_id, shape, max(limit - start, 1))
+            if start + nbytes > len(self.data):
+                raise self.error(
+                    f"the file is truncated or damaged: tensor {name} ends at byte {start + nbytes:,}, "
+                    f"but the file has {len(self.data):,}"
+                )
+            if start + nbytes > limit:
+                raise self.error(f"tensor {name} overlaps {table[index + 1][1]}")
+            entries[name] = TensorEntry(name, dtype, shape, start, nbytes)
+        return list(entries.values())
+
+    def measure(self, name: str, type_id: Any, shape: tuple[int, ...], room: int) -> tuple[str, int]:
+        """The type's name and the tensor's size. An unknown type takes all the room up to its neighbour."""
+        if 0 in shape:
+            raise self.error(f"tensor {name} has the empty shape {shape}")
+        if type_id not in GGML_QUANT_SIZES:
+            return f"unknown type {type_id}", room
+        dtype = GGMLQuantizationType(type_id).name
+        weights, nbytes = GGML_QUANT_SIZES[type_id]
+        if shape[-1] % weights:
+            raise self.error(f"tensor {name} has rows of {shape[-1]}, but {dtype} blocks hold {weights}")
+        return dtype, math.prod(shape) // weights * nbytes

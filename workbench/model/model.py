@@ -1,0 +1,92 @@
+"""The Model: what `wb.load` returns."""
+
+import hashlib
+import time
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+
+from ..display import facts_html
+from ..tokenizer import Tokenizer, read_tokenizer
+from ..units import format_size
+from .config import Config, read_config
+from .files import SHARD_NAME, map_tensors, open_shards
+
+RANDOM_KEY = "workbench.random_weights"
+_FINGERPRINT_SAMPLE = 256  # bytes from the start of each tensor
+
+
+class Model:
+    """A GGUF model. Opening one reads its header; weights are paged in when an op touches them."""
+
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        started = time.perf_counter()
+        self._shards = open_shards(path)
+        self.path = self._shards[0].path
+        self.metadata = self._shards[0].metadata
+        self.tensors = map_tensors(self._shards)
+        self.architecture = self.metadata.text("general.architecture")
+        self.is_random = self.metadata.flag(RANDOM_KEY, False)
+        self.name = name or self._own_name()
+        self.load_seconds = time.perf_counter() - started
+
+    def _own_name(self) -> str:
+        if self.is_random:
+            stored = self.metadata.text("general.name", "")
+            return stored if stored.startswith("random:") else f"random:{self.path.stem}"
+        shard = SHARD_NAME.fullmatch(self.path.name)
+        return shard["stem"] if shard else self.path.name.removesuffix(".gguf")
+
+    @cached_property
+    def config(self) -> Config:
+        embedding = self.tensors.get("token_embd.weight")
+        if embedding is None:
+            raise self.metadata.error("tensor token_embd.weight is missing; is this only a vocabulary?")
+        return read_config(self.metadata, embedding.rows)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return read_tokenizer(self.metadata)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.metadata.text("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all tensors."""
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the tensor table and a sample of each tensor: the same for a file and its shards."""
+        digest = hashlib.sha256(self.architecture.encode())
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+            digest.update(tensor.data[:_FINGERPRINT_SAMPLE].tobytes())
+        return digest.hexdigest()[:16]
+
+    def _facts(self) -> dict[str, str]:
+        sizes: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            sizes[tensor.dtype] += tensor.nbytes
+        mix = ", ".join(f"{dtype} {nbytes / sizes.total():.0%}" for dtype, nbytes in sizes.most_common())
+        facts = {
+            "architecture": self.architecture,
+            "blocks": str(self.metadata.get(f"{self.architecture}.block_count", "unknown")),
+            "parameters": f"{self.parameters / 1e6:,.1f} million",
+            "weights": f"{format_size(self.nbytes)} ({mix})" if sizes else "none",
+        }
+        if self.is_random:
+            facts["note"] = "random weights: real sizes and speed, meaningless text"
+        return facts
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}; {'; '.join(f'{key}: {text}' for key, text in self._facts().items())}>"
+
+    def _repr_html_(self) -> str:
+        return facts_html(self.name, self._facts())

@@ -1,0 +1,84 @@
+"""A weight in its stored format."""
+
+import math
+from dataclasses import dataclass, field
+
+import gguf
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import UnsupportedError, WorkbenchError
+
+
+def ggml_type(dtype: str) -> gguf.GGMLQuantizationType:
+    if dtype not in gguf.GGMLQuantizationType.__members__:
+        raise UnsupportedError(f"{dtype!r} is not a GGUF tensor type")
+    return gguf.GGMLQuantizationType[dtype]
+
+
+def block_size(dtype: str) -> tuple[int, int]:
+    """Weights and bytes in one block of `dtype`."""
+    return gguf.GGML_QUANT_SIZES[ggml_type(dtype)]
+
+
+def stored_bytes(dtype: str, shape: tuple[int, ...]) -> int:
+    weights, nbytes = block_size(dtype)
+    if shape[-1] % weights:
+        raise WorkbenchError(f"{dtype} needs rows that are a multiple of {weights} long, not {shape[-1]}")
+    return math.prod(shape) // weights * nbytes
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """`data` is the read-only bytes of the blocks; `shape` is in NumPy order, so a matrix is [out, in]."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    data: np.ndarray = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.data.dtype != np.uint8 or self.data.ndim != 1 or not self.data.flags.c_contiguous:
+            raise WorkbenchError(f"the data of tensor {self.name} must be a flat, contiguous uint8 array")
+        if not self.shape or min(self.shape) < 1:
+            raise WorkbenchError(f"tensor {self.name} has the empty shape {self.shape}")
+        if self.dtype in gguf.GGMLQuantizationType.__members__:
+            expected = stored_bytes(self.dtype, self.shape)
+            if self.nbytes != expected:
+                raise WorkbenchError(
+                    f"tensor {self.name}: {self.dtype} {self.shape} takes {expected} bytes, not {self.nbytes}"
+                )
+
+    @classmethod
+    def from_array(cls, values: ArrayLike, dtype: str = "F32", name: str = "array") -> "Tensor":
+        """A copy of `values`, stored as `dtype`."""
+        array = np.array(values, dtype=np.float32, ndmin=1, order="C")
+        stored_bytes(dtype, array.shape)
+        try:
+            blocks = gguf.quantize(array, ggml_type(dtype))
+        except NotImplementedError:
+            raise UnsupportedError(f"cannot quantise to {dtype}; take such tensors from a model") from None
+        data = blocks.reshape(-1).view(np.uint8)
+        data.flags.writeable = False
+        return cls(name, dtype, array.shape, data)
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.size
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return self.size // self.columns
+
+    def dequantize(self) -> np.ndarray:
+        """The values as float32, decoded by the gguf package."""
+        values = gguf.dequantize(self.data.reshape(self.rows, -1), ggml_type(self.dtype))
+        return values.reshape(self.shape)

@@ -1,0 +1,45 @@
+"""Turns what the user names into a GGUF file: a path, `hf:...` or `random:...`."""
+
+import os
+from pathlib import Path
+
+from ..errors import ModelError
+from ..model import Model
+
+DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+OFFLINE_MODEL = "random:smollm2-135m:Q8_0"
+
+Source = Model | str | os.PathLike[str]
+
+
+def load(source: Source) -> Model:
+    """Open a model, reading only its header.
+
+    `source` is a path, `hf:OWNER/REPO[/FILE or :QUANT]` or `random:SHAPE[:QUANT]`. Downloaded, imported
+    and generated files are cached.
+    """
+    if isinstance(source, Model):
+        return source
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source) or "\0" in os.fspath(source):
+        raise ModelError(f"a model is a path, 'hf:OWNER/REPO' or 'random:SHAPE:QUANT', not {source!r}")
+    if isinstance(source, str) and source.startswith("random:"):
+        from .synthetic import random_model_file
+
+        return Model(random_model_file(source.removeprefix("random:")))
+    if isinstance(source, str) and source.startswith("hf:"):
+        from .hub import hub_model_file
+
+        return Model(hub_model_file(source.removeprefix("hf:")))
+    return Model(Path(os.path.expanduser(source)))
+
+
+def load_default() -> Model:
+    """SmolLM2-135M-Instruct, or random weights of its shape when the hub cannot be reached."""
+    from ..progress import notice
+    from .hub import HubUnreachableError
+
+    try:
+        return load(DEFAULT_MODEL)
+    except HubUnreachableError as error:
+        notice(f"Offline: {error}\nUsing {OFFLINE_MODEL}, whose speed is real and whose text is not.")
+        return load(OFFLINE_MODEL)

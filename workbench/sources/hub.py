@@ -1,0 +1,97 @@
+"""`hf:OWNER/REPO[/FILE or :QUANT]`: models on the Hugging Face hub."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from ..errors import ModelError
+from ..model.files import first_shards, shard_names
+from ..storage import cache_dir, cached
+from .safetensors_import import IMPORT_TYPES, check_importable, import_safetensors
+
+_SPEC = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+)|:(?P<quant>[\w-]+))?")
+_PREFERRED = ("Q4_K_M", "Q8_0")
+_SIDE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+
+
+class HubUnreachableError(ModelError):
+    """The hub does not answer, and the model is not in the cache."""
+
+
+def hub_model_file(spec: str) -> Path:
+    match = _SPEC.fullmatch(spec)
+    if not match or ".." in spec:
+        raise ModelError(f"cannot read 'hf:{spec}'; write hf:OWNER/REPO, then perhaps /FILE or :QUANT")
+    repo, quant = match["repo"], (match["quant"] or "").upper()
+    if match["file"]:
+        return _download_shards(repo, match["file"])
+    dtype = quant or IMPORT_TYPES[0]
+    imported = f"imported/{repo}-{dtype}.gguf"
+    if (cache_dir() / imported).exists():
+        return cache_dir() / imported
+    files = _list_files(repo)
+    if models := first_shards(files):
+        return _download_shards(repo, _choose(repo, models, quant))
+    weights = [name for name in files if re.fullmatch(r"model[\w-]*\.safetensors", name)]
+    if not weights or not {"config.json", "tokenizer.json"} <= set(files):
+        raise ModelError(f"hf:{repo} holds neither a GGUF file nor safetensors with config and tokenizer JSON")
+    if dtype not in IMPORT_TYPES:
+        raise ModelError(f"hf:{repo} holds safetensors, which import as {', '.join(IMPORT_TYPES)}; not {dtype}")
+    check_importable(_download(repo, "config.json"))  # before the large download
+    paths = {name: _download(repo, name) for name in [*_SIDE_FILES, *weights] if name in files}
+    return cached(imported, lambda path: import_safetensors(paths, path, repo, dtype))
+
+
+def _choose(repo: str, models: list[str], quant: str) -> str:
+    if not quant and len(models) == 1:
+        return models[0]
+    for wanted in (quant,) if quant else _PREFERRED:
+        if found := [name for name in models if re.search(rf"(^|[-._/]){wanted}[-.]", name.upper())]:
+            return min(found, key=len)
+    problem = f"has no {quant} file" if quant else "holds several models"
+    raise ModelError(f"hf:{repo} {problem}; add /FILE or :QUANT to choose from {', '.join(models)}")
+
+
+def _list_files(repo: str) -> list[str]:
+    """The repository's files, or offline those already downloaded."""
+    try:
+        with _hub_errors(repo):
+            return list(hub.list_repo_files(repo))
+    except HubUnreachableError:
+        snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+        held = ["/".join(path.relative_to(snapshots).parts[1:]) for path in snapshots.rglob("*.*")]
+        if not any(name.endswith((".gguf", ".safetensors")) for name in held):
+            raise
+        return held
+
+
+def _download_shards(repo: str, name: str) -> Path:
+    paths = [_download(repo, shard) for shard in shard_names(name)]
+    return paths[0]
+
+
+def _download(repo: str, name: str) -> Path:
+    with _hub_errors(f"{repo}/{name}"):
+        return Path(hub.hf_hub_download(repo, name))
+
+
+@contextmanager
+def _hub_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.GatedRepoError as error:
+        raise ModelError(f"hf:{what} is gated: accept its terms on the hub, then set HF_TOKEN") from error
+    except (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled) as error:
+        raise HubUnreachableError(f"hf:{what} is not in the cache, and the hub cannot be reached") from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.EntryNotFoundError) as error:
+        raise ModelError(f"hf:{what} was not found on the hub; a private one needs HF_TOKEN") from error
+    except hub_errors.HFValidationError as error:
+        raise ModelError(f"hf:{what}: {error}") from error
+    except Exception as error:  # the client's HTTP library, and so its errors, vary with its version
+        if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
+            raise ModelError(f"cannot store hf:{what}: {error}") from error
+        raise HubUnreachableError(f"cannot fetch hf:{what} from the hub ({error})") from error

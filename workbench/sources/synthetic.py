@@ -1,0 +1,104 @@
+"""`random:SHAPE:QUANT`: a valid GGUF file with a real model's shapes and seeded random weights."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from ..errors import ModelError
+from ..model.model import RANDOM_KEY
+from ..storage import cached
+from ..tokenizer.sentencepiece import SPACE
+from .random_blocks import random_blocks
+from .shapes import QUANTS, SHAPES, Shape, fitting_type, mixed_type
+from .writer import PlannedTensor, write_gguf
+
+_GENERATOR_VERSION = 1  # part of the cache path; raise it when the bytes change
+_CHUNK_WEIGHTS = 2**22
+_LOGIT_STD = 2.0
+
+
+def random_model_file(spec: str) -> Path:
+    """The cached file for `SHAPE[:QUANT]`."""
+    name, _, quant = spec.partition(":")
+    name, quant = name.lower(), quant.upper() or "Q4_K_M"
+    quant = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}.get(quant, quant)
+    if name not in SHAPES:
+        raise ModelError(f"unknown random shape {name!r}; choose from {', '.join(SHAPES)}")
+    if quant not in QUANTS:
+        raise ModelError(f"cannot make random weights of type {quant!r}; choose from {', '.join(QUANTS)}")
+    return cached(
+        f"random/v{_GENERATOR_VERSION}/random-{name}-{quant}.gguf",
+        lambda path: write_random_model(path, name, SHAPES[name], quant),
+    )
+
+
+def write_random_model(path: Path, name: str, shape: Shape, quant: str) -> None:
+    arch, label = shape.architecture, f"random:{name}:{quant}"
+    metadata = {
+        "general.name": label,
+        "general.file_type": int(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        RANDOM_KEY: True,
+        **shape_metadata(shape),
+        f"{arch}.attention.layer_norm_rms_epsilon": 1e-5,
+        **_vocabulary(shape.vocab_size),
+    }
+    tensors = []
+    for tensor, dims in shape.tensors().items():
+        dtype = fitting_type(mixed_type(shape, quant, tensor), dims)
+        tensors.append(PlannedTensor(tensor, dtype, dims, partial(_weights, shape, tensor, dtype, dims)))
+    write_gguf(path, arch, metadata, tensors, title=f"Generating {label}")
+
+
+def shape_metadata(shape: Shape) -> dict[str, Any]:
+    values = {
+        "block_count": shape.blocks,
+        "context_length": shape.context,
+        "embedding_length": shape.width,
+        "feed_forward_length": shape.ffn_width,
+        "vocab_size": shape.vocab_size,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_size,
+        "attention.value_length": shape.head_size,
+        "rope.dimension_count": shape.head_size,
+        "rope.freq_base": float(shape.rope_base),
+    }
+    return {f"{shape.architecture}.{key}": value for key, value in values.items()}
+
+
+def _vocabulary(size: int) -> dict[str, Any]:
+    """Bytes, so that any text can be encoded, then numbered filler words."""
+    kinds = gguf.TokenType
+    pieces = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL, SPACE: kinds.NORMAL}
+    pieces |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
+    pieces |= {f"{SPACE}random{n}": kinds.NORMAL for n in range(len(pieces), size)}
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": list(pieces),
+        "tokenizer.ggml.token_type": [int(kind) for kind in pieces.values()],
+    }
+
+
+def _weights(shape: Shape, name: str, dtype: str, dims: tuple[int, ...]) -> Iterator[np.ndarray]:
+    rng = np.random.Generator(np.random.SFC64(zlib.crc32(name.encode())))
+    # The embedding weighs about as much as all blocks together, so depth never washes the token out.
+    embedding_std = math.sqrt(shape.blocks) / 2
+    count = math.prod(dims)
+    if len(dims) == 1:
+        values = rng.normal(0 if name.endswith(".bias") else 1, 0.1, count)
+        if name == "output_norm.weight":
+            # Random signs keep a tied head from always predicting the token it was given.
+            head_gain = embedding_std * math.sqrt(shape.width) if shape.tied else 1
+            values *= rng.choice([-1, 1], count) * _LOGIT_STD / head_gain
+        yield values.astype(np.float32)
+        return
+    std = embedding_std if name == "token_embd.weight" else 1 / math.sqrt(dims[-1])
+    for start in range(0, count, _CHUNK_WEIGHTS):
+        yield random_blocks(dtype, min(_CHUNK_WEIGHTS, count - start), std, rng)

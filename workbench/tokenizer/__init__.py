@@ -1,0 +1,29 @@
+"""Text to token ids and back, from the vocabulary in a GGUF file."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..errors import UnsupportedError
+from .base import Tokenizer
+from .bpe import BytePairTokenizer
+from .sentencepiece import SentencePieceTokenizer
+
+if TYPE_CHECKING:
+    from ..model.metadata import Metadata
+
+__all__ = ["Tokenizer", "read_tokenizer"]
+
+
+def read_tokenizer(metadata: Metadata) -> Tokenizer:
+    kind = metadata.text("tokenizer.ggml.model", "none")
+    if kind == "gpt2":
+        return BytePairTokenizer(metadata)
+    if kind == "llama":
+        return SentencePieceTokenizer(metadata)
+    if kind in ("none", "no_vocab"):
+        raise metadata.error("the file has no tokenizer; give token ids instead of text")
+    raise UnsupportedError(
+        f"{metadata.origin}: tokenizer {kind!r} is not supported; 'gpt2' (byte-level BPE) and "
+        "'llama' (SentencePiece) are"
+    )

@@ -1,0 +1,100 @@
+"""What all tokenizers share: the vocabulary, special tokens, BOS and decoding."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from gguf import TokenType
+
+from ..errors import WorkbenchError, whole_number
+
+if TYPE_CHECKING:
+    from ..model.metadata import Metadata
+
+# Many files mark only one end token in their metadata, though the model ends its turns with these.
+_END_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
+
+
+class Tokenizer(ABC):
+    def __init__(self, metadata: Metadata, add_bos: bool, bos: int | None = None, eos: int | None = None) -> None:
+        """The arguments after `metadata` apply where the file is silent."""
+        self.pieces = list(metadata.strings("tokenizer.ggml.tokens"))
+        self._ids = {piece: index for index, piece in enumerate(self.pieces)}
+        self._types = metadata.numbers("tokenizer.ggml.token_type", len(self), TokenType.NORMAL).tolist()
+        self.bos_id = self._special_id(metadata, "bos", bos)
+        self.eos_id = self._special_id(metadata, "eos", eos)
+        self.add_bos = metadata.flag("tokenizer.ggml.add_bos_token", add_bos)
+        ends = [self.eos_id, self._special_id(metadata, "eot"), self._special_id(metadata, "eom")]
+        ends += [self._ids.get(piece) for piece in _END_OF_TURN]
+        self.stop_ids = frozenset(token for token in ends if token is not None)
+        self._strips_first_space = False
+        self._literal = self._any_of(TokenType.USER_DEFINED)
+        self._literal_or_special = self._any_of(TokenType.USER_DEFINED, TokenType.CONTROL, TokenType.UNKNOWN)
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def encode(self, text: str, add_bos: bool | None = None, special: bool = True) -> list[int]:
+        """Token ids of `text`, with at most one BOS added; by default the file says whether to.
+
+        With `special`, text such as `<|im_start|>` becomes the control token of that name.
+        """
+        if not isinstance(text, str):
+            raise WorkbenchError(f"can only encode a str, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise WorkbenchError(f"the text is not valid Unicode at character {error.start}") from None
+        ids: list[int] = []
+        parts = (self._literal_or_special if special else self._literal).split(text)
+        for index, part in enumerate(parts):
+            if index % 2:
+                ids.append(self._ids[part])
+            elif part:
+                ids += self._encode_plain(part)
+        wants_bos = self.add_bos if add_bos is None else add_bos
+        if wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            ids.insert(0, self.bos_id)
+        return ids
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The text that `ids` encode; control tokens are shown only with `special`."""
+        text = "".join(self.stream(ids, special))
+        return text.removeprefix(" ") if self._strips_first_space else text
+
+    def stream(self, ids: Iterable[int], special: bool = False) -> Iterator[str]:
+        """Decode a continuation as it arrives, holding back the bytes of an unfinished character."""
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        for given in ids:
+            token = whole_number("a token id", given, least=0, most=len(self) - 1)
+            kind = self._types[token]
+            if kind in (TokenType.CONTROL, TokenType.UNUSED) and not special:
+                continue
+            verbatim = kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+            if text := utf8.decode(self.pieces[token].encode() if verbatim else self._piece_bytes(token)):
+                yield text
+        if text := utf8.decode(b"", final=True):
+            yield text
+
+    @abstractmethod
+    def _encode_plain(self, text: str) -> list[int]:
+        """Ids of non-empty text that holds no special token."""
+
+    @abstractmethod
+    def _piece_bytes(self, token: int) -> bytes: ...
+
+    def _special_id(self, metadata: Metadata, role: str, default: int | None = None) -> int | None:
+        key = f"tokenizer.ggml.{role}_token_id"
+        if key not in metadata and default is None:
+            return None
+        return metadata.integer(key, default, least=0, most=len(self) - 1)
+
+    def _any_of(self, *types: TokenType) -> re.Pattern[str]:
+        """A pattern that captures the longest piece of these types."""
+        pieces = [piece for piece, kind in zip(self.pieces, self._types, strict=True) if piece and kind in types]
+        choices = "|".join(map(re.escape, sorted(pieces, key=len, reverse=True)))
+        return re.compile(f"({choices or '(?!)'})")
