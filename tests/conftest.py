@@ -1,0 +1,89 @@
+import functools
+import os
+import platform
+
+import pytest
+
+import workbench as wb
+from workbench import backends
+from workbench.backends.cpu.backend import CpuBackend
+from workbench.backends.cpu.topology import cpu_facts
+from workbench.errors import DeviceUnavailableError
+from workbench.sources import DEFAULT_MODEL
+from workbench.sources.hub import HubUnreachableError
+
+from .stand_in import StandInBackend
+
+os.environ["MPLBACKEND"] = "Agg"
+GPU = pytest.mark.gpu
+
+
+@functools.cache
+def gpu_problem():
+    try:
+        backends.get_backend("cuda:0")
+    except DeviceUnavailableError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu_problem():
+        pytest.skip(gpu_problem())
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    backend = StandInBackend()
+    monkeypatch.setitem(backends._backends, "cuda:0", backend)
+    return backend
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    from workbench.backends.cuda import backend
+
+    def refuse():
+        raise DeviceUnavailableError("no NVIDIA driver was found")
+
+    monkeypatch.delitem(backends._backends, "cuda:0", raising=False)
+    monkeypatch.setattr(backend, "import_cupy", refuse)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=GPU)])
+def gpu(request):
+    """The back end behind cuda:0: the stand-in everywhere, and a real GPU where there is one."""
+    return request.getfixturevalue("stand_in") if request.param == "stand-in" else backends.get_backend("cuda:0")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=GPU)])
+def device(request):
+    return request.param
+
+
+@functools.cache
+def variant_backend(name):
+    if name.startswith("sm_"):
+        from workbench.backends.cuda.backend import CudaBackend
+
+        return CudaBackend("cuda:0", arch=int(name[3:]))
+    if name == "avx2":
+        if platform.machine() != "x86_64" or "avx2" not in cpu_facts().get("flags", ""):
+            pytest.skip("this CPU lacks AVX2")
+        return CpuBackend("cpu", ["-march=haswell"])
+    return CpuBackend("cpu", []) if name == "portable" else backends.get_backend(name)
+
+
+@pytest.fixture(params=["cpu", "avx2", "portable", *(pytest.param(n, marks=GPU) for n in ("cuda:0", "sm_75", "sm_61"))])
+def backend(request):
+    """Every code path that this machine can run."""
+    return variant_backend(request.param)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """SmolLM2-135M-Instruct in F16."""
+    try:
+        return wb.load(f"{DEFAULT_MODEL}:F16")
+    except HubUnreachableError as error:
+        pytest.skip(str(error))

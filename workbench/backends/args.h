@@ -1,0 +1,114 @@
+/* The arguments of every kernel. Both back ends include this file, and args.py reads it, so keep to
+ * its plain form: enums, and structs with one field a line.
+ *
+ * Activations are float32 [tokens][width] without padding. An optional pointer is null when absent.
+ * No output overlaps an input. Kernels check no bounds; their callers do.
+ */
+#pragma once
+
+typedef enum { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K } Format;
+typedef enum { MAP_COPY, MAP_SILU, MAP_SWIGLU, MAP_MUL, MAP_ADD } MapFunction;
+typedef enum { KERNEL_GATHER, KERNEL_LINEAR, KERNEL_NORM, KERNEL_ROPE, KERNEL_SOFTMAX, KERNEL_MAP,
+               KERNEL_ATTENTION, KERNEL_READ } Kernel;
+
+#define MAX_SPLITS 64 /* pieces that one token's attention is cut into along the context */
+
+typedef struct {
+    const void *table;
+    const int *ids;
+    float *out;
+    int format;
+    int rows;
+    int columns;
+    int tokens;
+} GatherArgs;
+
+typedef struct {
+    const void *data;
+    const float *bias; /* optional */
+    float *out;
+    int format;
+    int rows;
+} Matrix;
+
+/* out = matrix * norm(x) + bias for each matrix; all are dense or all quantised. With `gated`, the one
+ * output is silu(first) * second. `residual` is added to the one output. */
+typedef struct {
+    const float *x;
+    const float *norm;     /* optional */
+    const float *residual; /* optional */
+    void *workspace;       /* x in the form that the kernel multiplies */
+    Matrix matrices[3];
+    int count;
+    int columns;
+    int tokens;
+    int gated;
+    float epsilon;
+} LinearArgs;
+
+/* For RMS norm, and for softmax, which leaves `weight` and `epsilon` alone. */
+typedef struct {
+    const float *x;
+    const float *weight;
+    float *out;
+    int rows;
+    int size;
+    float epsilon;
+} RowArgs;
+
+/* What happens to one head on its way into attention: RMS norm, then RoPE. */
+typedef struct {
+    const float *norm;        /* optional */
+    const float *frequencies; /* radians per position, one for each pair */
+    int pairs;                /* 0 for no RoPE */
+    int adjacent;             /* pairs are (2i, 2i + 1), or else (i, i + pairs) */
+    float magnitude;
+    float epsilon;
+} HeadArgs;
+
+typedef struct {
+    const float *x;
+    float *out;
+    HeadArgs head;
+    int tokens;
+    int heads;
+    int head_size;
+} RopeArgs;
+
+typedef struct {
+    const float *a;
+    const float *b; /* optional; repeats after `period` numbers */
+    float *out;
+    int function;
+    int count;
+    int period;
+} MapArgs;
+
+/* Queries stand at positions [position, position + tokens). The `new_tokens` rows of k and v are
+ * stored first, so that they end where the queries end. */
+typedef struct {
+    const float *q;
+    const float *k;
+    const float *v;
+    float *out;
+    unsigned short *keys;   /* float16 [kv_heads][capacity][head_size] */
+    unsigned short *values; /* float16 [kv_heads][capacity][value_size] */
+    float *workspace;       /* prepared queries, then [heads][MAX_SPLITS][value_size + 2] partial results */
+    HeadArgs q_head;
+    HeadArgs k_head;
+    int tokens;
+    int new_tokens;
+    int heads;
+    int kv_heads;
+    int head_size;
+    int value_size;
+    int capacity;
+    float scale;
+} AttentionArgs;
+
+/* Reads memory and nothing else, to measure bandwidth. */
+typedef struct {
+    const void *data;
+    int *sink; /* one int, perhaps written, so that the reads are not optimised away */
+    int kibibytes;
+} ReadArgs;

@@ -1,0 +1,195 @@
+"""What every back end offers: memory, a weight cache, and queues that run calls and copies."""
+
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..model import Tensor
+
+STAMP_CAPACITY = 2**17  # clock stamps a queue holds between two readings
+
+
+class Block:
+    """Memory that is released by `free`, or when nothing refers to the Block any more."""
+
+    def __init__(self, address: int, nbytes: int, release: Callable[[], object] | None = None) -> None:
+        self.address, self.nbytes = address, nbytes
+        self.free: Callable[[], object] = lambda: None
+        if release:
+            self.free = weakref.finalize(self, release)
+            self.free.atexit = False
+
+
+class HostBlock(Block):
+    def __init__(self, array: np.ndarray) -> None:
+        super().__init__(array.ctypes.data, array.nbytes)
+        self.array = array
+
+
+@dataclass(frozen=True, eq=False)
+class Resident:
+    """A tensor on a device. It stays there while this object lives."""
+
+    address: int
+    owner: object = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: int  # a Kernel of args.h
+    args: Any
+    formats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Copy:
+    direction: str  # "h2d" or "d2h"
+    target: int
+    source: int
+    nbytes: int
+
+
+Work = Call | Copy
+
+
+class Queue(ABC):
+    """Runs work in order: a thread pool, or a CUDA stream. For one thread at a time."""
+
+    asynchronous = False  # whether a batch returns before its work is done
+    device_bytes = 0  # that the queue itself occupies
+    tick_ns = 1  # of the clock that the stamps come from
+
+    @abstractmethod
+    def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
+        """A batch that starts `work` each time it is called.
+
+        Unless `first_stamp` is None, item i writes its start and end to stamps `first_stamp + 2i` and
+        `+ 2i + 1`, counted from the base given to `begin`. A `repeated` batch is worth recording.
+        """
+
+    @abstractmethod
+    def begin(self, position: int, stamp_base: int) -> None:
+        """Set what the following batches share."""
+
+    @abstractmethod
+    def read_stamps(self, count: int) -> np.ndarray:
+        """The first `count` stamps, in the nanoseconds of `time.perf_counter_ns`."""
+
+    def align_clock(self) -> None:  # noqa: B027
+        """Called before the first stamp of each reading is taken."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all work."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Upload:
+    """Weights that were just copied to a device."""
+
+    count: int
+    nbytes: int
+    start_ns: int
+    end_ns: int
+
+
+class Backend(ABC):
+    """One device. Its counts of seconds and bytes describe this process."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.weights = WeightCache(self)
+        self.compile_seconds = 0.0
+        self.allocated = 0
+        self.runtime_bytes = 0
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Block:
+        """Device memory, aligned to 256 bytes, with any contents."""
+
+    @abstractmethod
+    def allocate_host(self, nbytes: int) -> HostBlock:
+        """Host memory that this device copies from and to at full speed."""
+
+    @abstractmethod
+    def place(self, tensors: list[Tensor]) -> tuple[list[Resident], int]:
+        """Put tensors where kernels can read them; also returns how many copies that took."""
+
+    @abstractmethod
+    def open_queue(self, threads: int) -> Queue: ...
+
+    def used_bytes(self) -> int | None:
+        """The device memory that the system charges to this process, if it says."""
+        return None
+
+    def measure_runtime(self) -> int:
+        """Device memory that is not our buffers: the CUDA context, loaded kernels and graphs."""
+        self.runtime_bytes = max((self.used_bytes() or 0) - self.allocated, 0)
+        return self.runtime_bytes
+
+    def free_bytes(self) -> int | None:
+        """How much more could be allocated, if there is a hard limit."""
+        return None
+
+    def state(self) -> dict[str, Any]:
+        """Clocks and whatever else disturbs a measurement, at this moment."""
+        return {}
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+
+class WeightCache:
+    """The weights on one device. A weight stays while a Decoder uses it, or once `keep` has asked for it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._lock = threading.Lock()
+        self._present: weakref.WeakKeyDictionary[Tensor, weakref.ref[Resident]] = weakref.WeakKeyDictionary()
+        self._kept: weakref.WeakKeyDictionary[Tensor, Resident] = weakref.WeakKeyDictionary()
+        self.hits = self.misses = 0
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return self._find(tensor) is not None
+
+    def acquire(self, tensors: Iterable[Tensor], keep: bool = False) -> tuple[dict[Tensor, Resident], Upload]:
+        """Make tensors resident. With `keep` they stay so until `clear`, or until the Tensor is dropped."""
+        with self._lock:
+            start = time.perf_counter_ns()
+            found = {tensor: self._find(tensor) for tensor in tensors}
+            residents = {tensor: resident for tensor, resident in found.items() if resident}
+            missing = [tensor for tensor in found if tensor not in residents]
+            placed, copies = self._backend.place(missing) if missing else ([], 0)
+            self.hits += len(residents)
+            self.misses += len(missing)
+            residents.update(zip(missing, placed, strict=True))
+            self._present.update((tensor, weakref.ref(residents[tensor])) for tensor in missing)
+            if keep:
+                self._kept.update(residents)
+            nbytes = sum(tensor.nbytes for tensor in missing) if copies else 0
+            return residents, Upload(copies, nbytes, start, time.perf_counter_ns())
+
+    def clear(self) -> None:
+        """Drop the weights that no open Decoder uses, and zero the counts."""
+        with self._lock:
+            self._kept.clear()
+            self.hits = self.misses = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in list(self._present) if tensor in self)
+
+    def _find(self, tensor: Tensor) -> Resident | None:
+        reference = self._present.get(tensor)
+        return reference() if reference else None
+
+    def __repr__(self) -> str:
+        return f"<WeightCache {self._backend.device}: {self.nbytes:,} bytes, {self.hits} hits, {self.misses} misses>"

@@ -1,0 +1,100 @@
+"""Host memory, and queues that hand whole lists of calls to the native thread pool."""
+
+import ctypes
+import mmap
+import os
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...errors import OutOfMemoryError
+from ...model import Tensor
+from ...units import format_size
+from ..base import STAMP_CAPACITY, Backend, Call, HostBlock, Queue, Resident, Work
+from .build import load_library, target_flags
+from .topology import cpu_name, default_threads
+
+
+class _NativeCall(ctypes.Structure):
+    _fields_ = (("kernel", ctypes.c_int), ("args", ctypes.c_void_p))
+
+
+class CpuBackend(Backend):
+    def __init__(self, device: str, target: list[str] | None = None) -> None:
+        super().__init__(device)
+        started = time.perf_counter()
+        self.library = load_library(target_flags() if target is None else target)
+        self.compile_seconds = time.perf_counter() - started
+
+    def allocate(self, nbytes: int) -> HostBlock:
+        # Mapped directly: untouched pages cost nothing, and freed ones go back to the system at once.
+        try:
+            pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            raise OutOfMemoryError(f"cannot allocate {format_size(nbytes)} of host memory") from None
+        return HostBlock(np.frombuffer(pages, np.uint8, nbytes))
+
+    allocate_host = allocate
+
+    def place(self, tensors: list[Tensor]) -> tuple[list[Resident], int]:
+        return [Resident(tensor.data.ctypes.data, tensor.data) for tensor in tensors], 0
+
+    def open_queue(self, threads: int) -> Queue:
+        return CpuQueue(self.library, threads)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": cpu_name(),
+            "usable_cores": default_threads(),
+            "kernels": self.library.instruction_set().decode(),
+            "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        }
+
+
+class CpuQueue(Queue):
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self._library = library
+        self._pool = library.pool_open(threads)
+        if not self._pool:
+            raise OutOfMemoryError(f"cannot start {threads} threads")
+        self._close = weakref.finalize(self, _close_pool, library, self._pool, os.getpid())
+        self._close.atexit = False
+        self._stamps = np.empty(STAMP_CAPACITY, np.int64)
+        self._stamps_address = self._stamps.ctypes.data
+        self._position = self._stamp_base = 0
+
+    def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
+        calls = [item for item in work if isinstance(item, Call)]
+        assert len(calls) == len(work), "the host needs no copies"
+        native = (_NativeCall * len(calls))(*((call.kernel, ctypes.addressof(call.args)) for call in calls))
+        # Long batches return to Python after each call, so that Ctrl-C is noticed.
+        pieces = [(0, len(calls))] if repeated else [(index, 1) for index in range(len(calls))]
+
+        def run(calls: list[Call] = calls) -> None:  # the default keeps the argument structs alive
+            for index, count in pieces:
+                stamps = None
+                if first_stamp is not None:
+                    stamps = self._stamps_address + 8 * (self._stamp_base + first_stamp + 2 * index)
+                first = ctypes.byref(native, index * ctypes.sizeof(_NativeCall))
+                self._library.pool_run(self._pool, first, count, self._position, stamps)
+
+        return run
+
+    def begin(self, position: int, stamp_base: int) -> None:
+        self._position, self._stamp_base = position, stamp_base
+
+    def read_stamps(self, count: int) -> np.ndarray:
+        # On Linux the two clocks are the same, and 0 lies within every bracket.
+        before, native, after = time.perf_counter_ns(), self._library.clock_ns(), time.perf_counter_ns()
+        return self._stamps[:count] + (0 if before <= native <= after else (before + after) // 2 - native)
+
+    def close(self) -> None:
+        self._close()
+
+
+def _close_pool(library: ctypes.CDLL, pool: int, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child has none of the threads to join
+        library.pool_close(pool)

@@ -1,0 +1,74 @@
+"""Compiles the C kernels for this CPU on first use, and loads them."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from ...errors import DeviceUnavailableError
+from ...storage import cached
+from ..args import ARGS_PATH
+from .topology import cpu_facts, cpu_name
+
+KERNELS = Path(__file__).with_name("kernels")
+_FLAGS = [
+    "-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing",
+    "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi",
+]  # fmt: skip
+_NO_COMPILER = (
+    "the CPU kernels need a C compiler, and {what} was not found. Install one (Debian or Ubuntu: "
+    "`apt install build-essential`; Fedora: `dnf install gcc`; conda: `conda install c-compiler`; macOS: "
+    "`xcode-select --install`), or set CC to its path"
+)
+
+
+def target_flags() -> list[str]:
+    """`$WORKBENCH_CFLAGS`, or the flag that targets this very CPU."""
+    native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+    return shlex.split(os.environ.get("WORKBENCH_CFLAGS", native))
+
+
+def load_library(target: list[str]) -> ctypes.CDLL:
+    facts = cpu_facts()
+    digest = hashlib.sha256(repr((_FLAGS, target, os.environ.get("CC"), platform.libc_ver(), cpu_name())).encode())
+    digest.update(facts.get("flags", facts.get("Features", "")).encode())
+    for source in [ARGS_PATH, *sorted(KERNELS.glob("*.[ch]"))]:
+        digest.update(source.read_bytes())
+    path = cached(f"kernels/cpu-{digest.hexdigest()[:16]}.so", lambda out: _compile(target, out))
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise DeviceUnavailableError(f"cannot load the CPU kernels ({error}); delete {path} to rebuild") from error
+    pointer, integer = ctypes.c_void_p, ctypes.c_int
+    library.clock_ns.restype = ctypes.c_int64
+    library.instruction_set.restype = ctypes.c_char_p
+    library.pool_open.argtypes, library.pool_open.restype = [integer], pointer
+    library.pool_run.argtypes, library.pool_run.restype = [pointer, pointer, integer, integer, pointer], None
+    library.pool_close.argtypes, library.pool_close.restype = [pointer], None
+    return library
+
+
+def _compiler() -> list[str]:
+    if chosen := shlex.split(os.environ.get("CC", "")):
+        if not shutil.which(chosen[0]):
+            raise DeviceUnavailableError(_NO_COMPILER.format(what=f"CC={chosen[0]}"))
+        return chosen
+    for name in ("cc", "gcc", "clang"):
+        if shutil.which(name):
+            return [name]
+    raise DeviceUnavailableError(_NO_COMPILER.format(what="cc, gcc or clang"))
+
+
+def _compile(target: list[str], out: Path) -> None:
+    sources = [str(source) for source in sorted(KERNELS.glob("*.c"))]
+    command = [*_compiler(), *_FLAGS, *target, f"-I{ARGS_PATH.parent}", *sources, "-o", str(out), "-lm"]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode:
+        raise DeviceUnavailableError(
+            f"{command[0]} could not compile the CPU kernels; GCC 11 or Clang 14, or later, is needed:\n"
+            + result.stderr[-2000:]
+        )

@@ -1,0 +1,204 @@
+/* RoPE, and causal attention over an f16 cache.
+ *
+ * The query heads that share a KV head, over all tokens, form the rows of one problem, so each key and
+ * value is widened once for four rows. Softmax runs online over blocks of positions. One token has too
+ * few rows to occupy the workers, so its context is split and the pieces are merged afterwards.
+ */
+#include "heads.h"
+#include "simd.h"
+
+#define TASK_ROWS 32
+#define ROWS 4 /* at once */
+#define BLOCK 64
+#define VALUE_VECTORS (LANES / 4)
+#define MIN_SPLIT 128 /* positions */
+#define PREFETCH_BYTES 4096
+
+/* A row's running softmax: the result so far is sum / total, with weights exp(score - top). */
+typedef struct {
+    float sum[MAX_HEAD_SIZE];
+    vf total;
+    float top;
+} Running;
+
+_Static_assert(TASK_ROWS * sizeof(Running) <= SCRATCH_BYTES, "a task's rows must fit");
+
+INLINE int share_start(const Worker *w, int total, int index) { return (int64_t)total * index / w->count; }
+
+/* An even share rather than tasks: neighbouring heads have the same position, and so the same turns. */
+#define FOR_SHARE(i, w, total) for (int i = share_start(w, total, w->index); i < share_start(w, total, w->index + 1); i++)
+
+void rope(Worker *w, const RopeArgs *a) {
+    Turns turns = {0};
+    FOR_SHARE(i, w, a->tokens * a->heads) {
+        size_t at = (size_t)i * a->head_size;
+        prepare_head(&a->head, &turns, w->position + i / a->heads, a->x + at, a->head_size, a->out + at);
+    }
+}
+
+static void prepare(Worker *w, const AttentionArgs *a) {
+    Turns turns = {0};
+    FOR_SHARE(i, w, a->tokens * a->heads) {
+        size_t at = (size_t)i * a->head_size;
+        prepare_head(&a->q_head, &turns, w->position + i / a->heads, a->q + at, a->head_size, a->workspace + at);
+    }
+    FOR_SHARE(i, w, a->new_tokens * a->kv_heads) {
+        int position = w->position + a->tokens - a->new_tokens + i / a->kv_heads;
+        size_t slot = (size_t)(i % a->kv_heads) * a->capacity + position;
+        float key[MAX_HEAD_SIZE];
+        prepare_head(&a->k_head, &turns, position, a->k + (size_t)i * a->head_size, a->head_size, key);
+        for (int d = 0; d < a->head_size; d++) a->keys[slot * a->head_size + d] = to_half(key[d]);
+        for (int d = 0; d < a->value_size; d++)
+            a->values[slot * a->value_size + d] = to_half(a->v[(size_t)i * a->value_size + d]);
+    }
+    barrier(w);
+}
+
+INLINE void add_scores(const float *const q[ROWS], const uint16_t *const k[2], int at, int count, vf dots[ROWS][2]) {
+    vf keys[2] = {halves(load_words(k[0] + at, count)), halves(load_words(k[1] + at, count))};
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        vf query = load_floats(q[r] + at, count);
+        dots[r][0] += query * keys[0];
+        dots[r][1] += query * keys[1];
+    }
+}
+
+INLINE void prefetch_row(const uint16_t *row, int size) {
+    for (int d = 0; d < size; d += 32) __builtin_prefetch(row + d + PREFETCH_BYTES / 2, 0, 2);
+}
+
+/* The block's values are requested here too, so that they have arrived when they are mixed. */
+static void score_block(const AttentionArgs *a, const float *const q[ROWS], size_t slot, int count, int prefetch,
+                        float scores[ROWS][BLOCK]) {
+    int size = a->head_size;
+    for (int p = 0; p < count; p += 2) {
+        const uint16_t *k[2] = {a->keys + (slot + p) * size, a->keys + (slot + min_int(p + 1, count - 1)) * size};
+        if (prefetch) {
+            prefetch_row(k[0], 2 * size);
+            prefetch_row(a->values + (slot + p) * a->value_size, 2 * a->value_size);
+        }
+        vf dots[ROWS][2] = {0};
+        int d = 0;
+        for (; d + LANES <= size; d += LANES) add_scores(q, k, d, LANES, dots);
+        if (d < size) add_scores(q, k, d, size - d, dots);
+        f32x8 folded[2 * ROWS];
+        UNROLL for (int i = 0; i < 2 * ROWS; i++) folded[i] = fold8(dots[i / 2][i % 2]);
+        f32x8 sums = sum_each(folded) * a->scale;
+        UNROLL for (int r = 0; r < ROWS; r++) memcpy(&scores[r][p], (float *)&sums + 2 * r, 2 * sizeof(float));
+    }
+}
+
+/* Turns the first `visible` scores into weights, and returns the factor for what was summed before. */
+INLINE float soften(Running *row, float scores[BLOCK], int visible) {
+    for (int p = max_int(visible, 0); p < BLOCK; p++) scores[p] = -INFINITY;
+    vf tops = splat(row->top);
+    UNROLL for (int p = 0; p < BLOCK; p += LANES) tops = vmax(tops, LOAD(vf, scores + p));
+    float top = largest(tops), decay = top == row->top ? 1 : expf(row->top - top);
+    row->top = top;
+    row->total *= decay;
+    UNROLL for (int p = 0; p < BLOCK; p += LANES) {
+        vf weights = vexp(LOAD(vf, scores + p) - top);
+        STORE(scores + p, weights);
+        row->total += weights;
+    }
+    return decay;
+}
+
+INLINE void mix_some(int vectors, int lanes, const uint16_t *values, int size, int count, int at,
+                     const float weights[ROWS][BLOCK], const float decay[ROWS], Running *rows) {
+    vf sums[ROWS][VALUE_VECTORS];
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vectors; v++)
+        sums[r][v] = LOAD(vf, rows[r].sum + at + v * LANES) * decay[r];
+    for (int p = 0; p < count; p++) UNROLL for (int v = 0; v < vectors; v++) {
+        vf value = halves(load_words(values + p * size + at + v * LANES, lanes));
+        UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] += value * weights[r][p];
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vectors; v++)
+        STORE(rows[r].sum + at + v * LANES, sums[r][v]);
+}
+
+static void mix_block(const uint16_t *values, int size, int count, const float weights[ROWS][BLOCK],
+                      const float decay[ROWS], Running *rows) {
+    int at = 0;
+    for (; at + VALUE_VECTORS * LANES <= size; at += VALUE_VECTORS * LANES)
+        mix_some(VALUE_VECTORS, LANES, values, size, count, at, weights, decay, rows);
+    for (; at < size; at += LANES) mix_some(1, size - at, values, size, count, at, weights, decay, rows);
+}
+
+/* Row r of a KV head is token r / group; this is its index among all [tokens][heads]. */
+INLINE size_t head_index(const AttentionArgs *a, int kv_head, int row) {
+    int group = a->heads / a->kv_heads;
+    return (size_t)(row / group) * a->heads + kv_head * group + row % group;
+}
+
+/* Every row must see position `from`. */
+static void attend(const AttentionArgs *a, int position, int kv_head, int first_row, int count, int from, int to,
+                   Running *rows) {
+    int group = a->heads / a->kv_heads;
+    for (int r = 0; r < ceil_div(count, ROWS) * ROWS; r++) {
+        memset(rows[r].sum, 0, ceil_div(a->value_size, LANES) * sizeof(vf));
+        rows[r].total = splat(0);
+        rows[r].top = -INFINITY;
+    }
+    for (int start = from; start < to; start += BLOCK) {
+        size_t slot = (size_t)kv_head * a->capacity + start;
+        int length = min_int(BLOCK, to - start);
+        for (int r = 0; r < count; r += ROWS) {
+            const float *q[ROWS];
+            int visible[ROWS];
+            float scores[ROWS][BLOCK], decay[ROWS];
+            for (int i = 0; i < ROWS; i++) {
+                int row = first_row + min_int(r + i, count - 1);
+                q[i] = a->workspace + head_index(a, kv_head, row) * a->head_size;
+                visible[i] = min_int(length, position + row / group + 1 - start);
+            }
+            if (visible[ROWS - 1] <= 0) continue;
+            score_block(a, q, slot, visible[ROWS - 1], r == 0, scores);
+            for (int i = 0; i < ROWS; i++) decay[i] = soften(&rows[r + i], scores[i], visible[i]);
+            mix_block(a->values + slot * a->value_size, a->value_size, visible[ROWS - 1], scores, decay, rows + r);
+        }
+    }
+}
+
+/* A partial result is [value_size] sums, then their top and their total. */
+static void merge(const float *partials, int splits, int size, float *out) {
+    float top = -INFINITY, total = 0;
+    for (int s = 0; s < splits; s++) top = fmaxf(top, partials[s * (size + 2) + size]);
+    memset(out, 0, size * sizeof(float));
+    for (int s = 0; s < splits; s++, partials += size + 2) {
+        float weight = expf(partials[size] - top);
+        total += weight * partials[size + 1];
+        for (int d = 0; d < size; d++) out[d] += weight * partials[d];
+    }
+    for (int d = 0; d < size; d++) out[d] /= total;
+}
+
+void attention(Worker *w, const AttentionArgs *a) {
+    prepare(w, a);
+    int group = a->heads / a->kv_heads, size = a->value_size, seen = w->position + a->tokens;
+    int length = a->tokens > 1 ? seen : max_int(MIN_SPLIT, ceil_div(seen, MAX_SPLITS * BLOCK) * BLOCK);
+    int splits = ceil_div(seen, length), tiles = ceil_div(a->tokens * group, TASK_ROWS);
+    float *partials = a->workspace + (size_t)a->tokens * a->heads * a->head_size;
+    Running *rows = w->scratch;
+    FOR_TASKS(task, w, a->kv_heads * tiles * splits) {
+        int split = task % splits, first_row = task / splits % tiles * TASK_ROWS, kv_head = task / splits / tiles;
+        int count = min_int(TASK_ROWS, a->tokens * group - first_row);
+        int end = min_int((split + 1) * length, w->position + (first_row + count - 1) / group + 1);
+        attend(a, w->position, kv_head, first_row, count, split * length, end, rows);
+        for (int r = 0; r < count; r++) {
+            size_t head = head_index(a, kv_head, first_row + r);
+            float total = vsum(rows[r].total);
+            if (splits == 1) {
+                for (int d = 0; d < size; d++) a->out[head * size + d] = rows[r].sum[d] * (1 / total);
+                continue;
+            }
+            float *partial = partials + (head * splits + split) * (size + 2);
+            memcpy(partial, rows[r].sum, size * sizeof(float));
+            partial[size] = rows[r].top;
+            partial[size + 1] = total;
+        }
+    }
+    if (splits == 1) return;
+    barrier(w);
+    FOR_SHARE(head, w, a->heads) merge(partials + head * splits * (size + 2), splits, size, a->out + head * size);
+}

@@ -1,0 +1,37 @@
+/* RMS norm and RoPE of one attention head. */
+#pragma once
+
+#include <math.h>
+
+#include "pool.h"
+
+#define MAX_HEAD_SIZE 512
+
+/* Cosines and sines at one position, kept from head to head. */
+typedef struct {
+    const HeadArgs *head;
+    int position;
+    float cos[MAX_HEAD_SIZE / 2], sin[MAX_HEAD_SIZE / 2];
+} Turns;
+
+static inline void prepare_head(const HeadArgs *h, Turns *turns, int position, const float *x, int size, float *out) {
+    float factor = h->norm ? inverse_rms(x, size, h->epsilon) : 1;
+    for (int i = 0; i < size; i++) out[i] = h->norm ? x[i] * factor * h->norm[i] : x[i];
+    if (turns->head != h || turns->position != position) {
+        turns->head = h;
+        turns->position = position;
+        for (int i = 0; i < h->pairs; i++) {
+            /* Reduced in double: in float the angle would be off by 0.002 at position 32,768. */
+            double laps = position * (double)h->frequencies[i] / (2 * M_PI);
+            float angle = (laps - rint(laps)) * (2 * M_PI);
+            turns->cos[i] = cosf(angle) * h->magnitude;
+            turns->sin[i] = sinf(angle) * h->magnitude;
+        }
+    }
+    for (int i = 0; i < h->pairs; i++) {
+        float *first = out + (h->adjacent ? 2 * i : i), *second = first + (h->adjacent ? 1 : h->pairs);
+        float a = *first, b = *second;
+        *first = a * turns->cos[i] - b * turns->sin[i];
+        *second = a * turns->sin[i] + b * turns->cos[i];
+    }
+}

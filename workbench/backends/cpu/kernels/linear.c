@@ -1,0 +1,107 @@
+/* The linear op. First all workers bring the activations into the form the matrices need; after a
+ * barrier each takes tiles of rows, and applies bias, SwiGLU and residual as it writes them out. */
+#include "linear.h"
+
+#include <math.h>
+
+#define MATMUL_FROM_TOKENS 5 /* below this, repacking the weights costs more than it saves */
+#define SPANS_PER_TASK 8
+
+/* The norm's scalar factor goes into the scales; it does not change the bytes. */
+static void quantise(const float *x, const float *norm, float factor, int groups, Quantised *out) {
+    enum { VECTORS = GROUP / LANES };
+    f32x8 scale = {0}, half_sums[2 * SPAN_GROUPS] = {0};
+    for (int g = 0; g < groups; g++) {
+        vf v[VECTORS], size = {0};
+        UNROLL for (int i = 0; i < VECTORS; i++) {
+            v[i] = LOAD(vf, x + g * GROUP + i * LANES);
+            if (norm) v[i] *= LOAD(vf, norm + g * GROUP + i * LANES);
+            size = vmax(size, (vf)((vi)v[i] & 0x7FFFFFFF));
+        }
+        float top = largest(size), inverse = top > 1e-30f ? 127 / top : 0;
+        scale[g] = top * (factor / 127);
+        UNROLL for (int i = 0; i < VECTORS; i++) {
+            vf shifted = v[i] * inverse + ROUNDER;
+            store_bytes((int8_t *)&out->q[g] + i * LANES, (vi)shifted - (vi)splat(ROUNDER));
+            half_sums[2 * g + i * LANES / 16] += fold8(shifted - ROUNDER);
+        }
+    }
+    out->scale = scale;
+    out->scale16[0] = SHUFFLE8(scale, scale, 0, 0, 1, 1, 2, 2, 3, 3);
+    out->scale16[1] = SHUFFLE8(scale, scale, 4, 4, 5, 5, 6, 6, 7, 7);
+    f32x8 a = out->sum16[0] = out->scale16[0] * sum_each(half_sums);
+    f32x8 b = out->sum16[1] = out->scale16[1] * sum_each(half_sums + 8);
+    out->sum = SHUFFLE8(a, b, 0, 2, 4, 6, 8, 10, 12, 14) + SHUFFLE8(a, b, 1, 3, 5, 7, 9, 11, 13, 15);
+}
+
+static void prepare_input(Worker *w, const LinearArgs *a, int dense) {
+    int spans = ceil_div(a->columns, SPAN), pieces = ceil_div(spans, SPANS_PER_TASK), known = -1;
+    float factor = 1;
+    FOR_TASKS(task, w, a->tokens * pieces) {
+        int token = task / pieces, first = task % pieces * SPANS_PER_TASK * SPAN;
+        int end = min_int(a->columns, first + SPANS_PER_TASK * SPAN);
+        const float *x = a->x + (size_t)token * a->columns;
+        if (a->norm && token != known) factor = inverse_rms(x, a->columns, a->epsilon);
+        known = token;
+        if (dense) {
+            float *out = (float *)a->workspace + (size_t)token * a->columns;
+            for (int i = first; i < end; i++) out[i] = x[i] * factor * a->norm[i];
+            continue;
+        }
+        for (int at = first; at < end; at += SPAN)
+            quantise(x + at, a->norm ? a->norm + at : NULL, factor, min_int(SPAN, end - at) / GROUP,
+                     (Quantised *)a->workspace + (size_t)token * spans + at / SPAN);
+    }
+    barrier(w);
+}
+
+static void multiply(Worker *w, const Tile *t) {
+    if (is_dense(t->matrix->format)) dense_tile(t);
+    else if (t->tokens < MATMUL_FROM_TOKENS) matvec_tile(t);
+    else matmul_tile(t, (char *)w->scratch + SCRATCH_BYTES / 2);
+}
+
+INLINE vf biased(const Tile *t, int token, int row) {
+    vf y = load_floats(t->out + token * TILE_ROWS + row, t->rows - row);
+    return t->matrix->bias ? y + load_floats(t->matrix->bias + t->first_row + row, t->rows - row) : y;
+}
+
+static void write_out(const LinearArgs *a, const Tile *t, const Tile *up, int first_token) {
+    for (int token = 0; token < t->tokens; token++)
+        for (int row = 0; row < t->rows; row += LANES) {
+            size_t at = (size_t)(first_token + token) * t->matrix->rows + t->first_row + row;
+            vf y = biased(t, token, row);
+            if (a->gated) y = silu(y) * biased(up, token, row);
+            if (a->residual) y += load_floats(a->residual + at, t->rows - row);
+            store_floats(t->matrix->out + at, y, t->rows - row);
+        }
+}
+
+void linear(Worker *w, const LinearArgs *a) {
+    _Static_assert(2 * TILE_TOKENS * TILE_ROWS * sizeof(float) <= SCRATCH_BYTES / 2, "two tiles must fit");
+    int dense = is_dense(a->matrices[0].format), prepared = !dense || a->norm;
+    if (prepared) prepare_input(w, a, dense);
+    const char *x = prepared ? a->workspace : (const void *)a->x;
+    size_t x_stride = dense ? a->columns * sizeof(float) : ceil_div(a->columns, SPAN) * sizeof(Quantised);
+
+    /* Smaller tiles for one token, so that workers finish closer together. */
+    int step = a->tokens == 1 ? TILE_ROWS / 2 : TILE_ROWS, total = 0;
+    for (int m = 0; m < (a->gated ? 1 : a->count); m++) total += ceil_div(a->matrices[m].rows, step);
+    FOR_TASKS(task, w, total) {
+        const Matrix *m = a->matrices;
+        int index = task;
+        for (; index >= ceil_div(m->rows, step); m++) index -= ceil_div(m->rows, step);
+        for (int token = 0; token < a->tokens; token += TILE_TOKENS) {
+            Tile tile = {m, index * step, min_int(step, m->rows - index * step), a->columns,
+                         x + token * x_stride, min_int(TILE_TOKENS, a->tokens - token), w->scratch};
+            Tile up = tile;
+            multiply(w, &tile);
+            if (a->gated) {
+                up.matrix++;
+                up.out += TILE_TOKENS * TILE_ROWS;
+                multiply(w, &up);
+            }
+            write_out(a, &tile, &up, token);
+        }
+    }
+}

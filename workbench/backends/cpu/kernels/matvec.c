@@ -1,0 +1,51 @@
+/* Quantised weights times a few tokens. Bound by memory: rows are read in the order they lie in the
+ * file, with software prefetch running ahead across rows and tiles. */
+#include "linear.h"
+
+/* Lanes 0-3 hold the first 16 weights of a group, lanes 4-7 the rest. */
+INLINE f32x8 split_scales(f32x8 s, int group) {
+    switch (group % 4) {
+    case 0: return SHUFFLE8(s, s, 0, 0, 0, 0, 1, 1, 1, 1);
+    case 1: return SHUFFLE8(s, s, 2, 2, 2, 2, 3, 3, 3, 3);
+    case 2: return SHUFFLE8(s, s, 4, 4, 4, 4, 5, 5, 5, 5);
+    default: return SHUFFLE8(s, s, 6, 6, 6, 6, 7, 7, 7, 7);
+    }
+}
+
+INLINE void add_span(Codec codec, const uint8_t *p, int groups, const Quantised *x, f32x8 sums[3]) {
+    Span w = {0};
+    prefetch_ahead(p, codec.span_bytes);
+    codec.decode(p, groups, &w);
+    f32x8 scale[2] = {w.scale[0] * (codec.is_split ? x->scale16[0] : x->scale), w.scale[1] * x->scale16[1]};
+    /* Broadcasting from memory is free; from a register it takes the shuffle port. */
+    if (!codec.is_split) __asm__("" : "+m"(scale[0]));
+    FOR_GROUPS(g) {
+        f32x8 dots = CONVERT(dot8_as(codec.is_signed, (i32x8){0}, w.q[g], x->q[g]), f32x8);
+        sums[g % 2] += codec.is_split ? dots * split_scales(scale[g / 4], g) : dots * ((float *)scale)[g];
+    }
+    if (codec.has_min)
+        sums[2] += codec.is_split ? w.min[0] * x->sum16[0] + w.min[1] * x->sum16[1] : w.min[0] * x->sum;
+}
+
+INLINE void matvec(Codec codec, const Tile *t) {
+    size_t stride = row_bytes(codec, t->columns);
+    int whole = t->columns / SPAN, tail = t->columns % SPAN / GROUP;
+    for (int token = 0; token < t->tokens; token++) {
+        const Quantised *x = (const Quantised *)t->x + token * ceil_div(t->columns, SPAN);
+        for (int row = 0; row < t->rows; row++) {
+            const uint8_t *p = (const uint8_t *)t->matrix->data + (t->first_row + row) * stride;
+            f32x8 sums[3] = {0};
+            for (int s = 0; s < whole; s++, p += codec.span_bytes) add_span(codec, p, SPAN_GROUPS, x + s, sums);
+            if (tail) add_span(codec, p, tail, x + whole, sums);
+            t->out[token * TILE_ROWS + row] = sum8(sums[0] + sums[1] - sums[2]);
+        }
+    }
+}
+
+void matvec_tile(const Tile *t) {
+    switch (t->matrix->format) {
+#define X(format, codec) case format: matvec(codec, t); break;
+        QUANTISED_FORMATS(X)
+#undef X
+    }
+}

@@ -1,0 +1,201 @@
+/* The thread pool, and the library's entry points.
+ *
+ * The caller is worker 0. The others spin between runs for SPIN_NS, which bridges the gap between two
+ * tokens or a short GPU segment, and then sleep, so an idle process uses no CPU.
+ */
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "simd.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define SPIN_NS 3000000
+#define SPINS_BEFORE_YIELD 1024
+
+typedef struct {
+    int kernel;
+    const void *args;
+} Call;
+
+typedef struct {
+    _Alignas(128) atomic_uint value;
+} Counter;
+
+struct Pool {
+    Counter runs, arrived, released, sleepers;
+    int count, stopping;
+    const Call *calls;
+    int call_count, position;
+    int64_t *stamps;
+    Counter *taken; /* [2][count] tasks taken from each share; phases alternate between the two */
+    Worker *workers;
+    pthread_t *threads;
+    pthread_mutex_t mutex;
+    pthread_cond_t wake;
+};
+
+EXPORT int64_t clock_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+EXPORT const char *instruction_set(void) {
+#if defined(HAVE_AVX512)
+    return "AVX-512 VNNI";
+#elif defined(DOT_SATURATES)
+    return "AVX2";
+#elif defined(HAVE_AVX2)
+    return "AVX-VNNI";
+#else
+    return "portable";
+#endif
+}
+
+/* Yielding matters when there are more workers than cores: the one awaited may need this core. */
+static void pause_briefly(int spins) {
+    if (spins < SPINS_BEFORE_YIELD) cpu_relax();
+    else sched_yield();
+}
+
+void barrier(Worker *w) {
+    Pool *pool = w->pool;
+    unsigned phase = ++w->phase;
+    w->victim = 0;
+    atomic_store_explicit(&pool->taken[phase % 2 * w->count + w->index].value, 0, memory_order_relaxed);
+    if (atomic_fetch_add(&pool->arrived.value, 1) + 1 == phase * w->count) {
+        atomic_store_explicit(&pool->released.value, phase, memory_order_release);
+        return;
+    }
+    for (int spins = 0; atomic_load_explicit(&pool->released.value, memory_order_acquire) != phase; spins++)
+        pause_briefly(spins);
+}
+
+int next_task(Worker *w, int total) {
+    for (; w->victim < w->count; w->victim++) {
+        int owner = (w->index + w->victim) % w->count;
+        unsigned first = (int64_t)total * owner / w->count, end = (int64_t)total * (owner + 1) / w->count;
+        atomic_uint *taken = &w->pool->taken[w->phase % 2 * w->count + owner].value;
+        if (first == end || first + atomic_load_explicit(taken, memory_order_relaxed) >= end) continue;
+        unsigned task = first + atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);
+        if (task < end) return task;
+    }
+    return -1;
+}
+
+static void run_calls(Worker *w) {
+    /* Copied, because the caller may post the next run while a worker is still leaving this one. */
+    const Call *calls = w->pool->calls;
+    int count = w->pool->call_count;
+    int64_t *stamps = w->index == 0 ? w->pool->stamps : NULL;
+    w->position = w->pool->position;
+    for (int n = 0; n < count; n++) {
+        if (stamps) stamps[2 * n] = clock_ns();
+        switch ((Kernel)calls[n].kernel) {
+        case KERNEL_GATHER: gather(w, calls[n].args); break;
+        case KERNEL_LINEAR: linear(w, calls[n].args); break;
+        case KERNEL_NORM: rms_norm(w, calls[n].args); break;
+        case KERNEL_ROPE: rope(w, calls[n].args); break;
+        case KERNEL_SOFTMAX: softmax(w, calls[n].args); break;
+        case KERNEL_MAP: map(w, calls[n].args); break;
+        case KERNEL_ATTENTION: attention(w, calls[n].args); break;
+        case KERNEL_READ: read_memory(w, calls[n].args); break;
+        }
+        barrier(w);
+        if (stamps) stamps[2 * n + 1] = clock_ns();
+    }
+}
+
+static void await_run(Pool *pool, unsigned done) {
+    int64_t deadline = clock_ns() + SPIN_NS;
+    for (int spins = 0; atomic_load(&pool->runs.value) == done; spins++) {
+        pause_briefly(spins);
+        if (spins < SPINS_BEFORE_YIELD || clock_ns() < deadline) continue;
+        pthread_mutex_lock(&pool->mutex);
+        atomic_fetch_add(&pool->sleepers.value, 1);
+        while (atomic_load(&pool->runs.value) == done) pthread_cond_wait(&pool->wake, &pool->mutex);
+        atomic_fetch_sub(&pool->sleepers.value, 1);
+        pthread_mutex_unlock(&pool->mutex);
+    }
+}
+
+static void post_run(Pool *pool) {
+    atomic_fetch_add(&pool->runs.value, 1);
+    if (atomic_load(&pool->sleepers.value)) {
+        pthread_mutex_lock(&pool->mutex);
+        pthread_cond_broadcast(&pool->wake);
+        pthread_mutex_unlock(&pool->mutex);
+    }
+}
+
+static void *work(void *worker) {
+    Worker *w = worker;
+    for (unsigned done = 0;; done++) {
+        await_run(w->pool, done);
+        if (w->pool->stopping) return NULL;
+        run_calls(w);
+    }
+}
+
+/* `count` is at least 1. `stamps`, if given, receives each call's start and end. */
+EXPORT void pool_run(Pool *pool, const Call *calls, int count, int position, int64_t *stamps) {
+    pool->calls = calls;
+    pool->call_count = count;
+    pool->position = position;
+    pool->stamps = stamps;
+    /* Waking the workers for one embedding row would cost more than the row. */
+    const GatherArgs *rows = count == 1 && calls->kernel == KERNEL_GATHER ? calls->args : NULL;
+    if (rows && rows->tokens == 1) {
+        Worker alone = {.count = 1};
+        if (stamps) stamps[0] = clock_ns();
+        gather(&alone, rows);
+        if (stamps) stamps[1] = clock_ns();
+        return;
+    }
+    post_run(pool);
+    run_calls(&pool->workers[0]);
+}
+
+EXPORT void pool_close(Pool *pool) {
+    pool->stopping = 1;
+    post_run(pool);
+    for (int n = 1; n < pool->count; n++) pthread_join(pool->threads[n], NULL);
+    pthread_mutex_destroy(&pool->mutex);
+    pthread_cond_destroy(&pool->wake);
+    free(pool);
+}
+
+/* Null if the memory or the threads cannot be had. */
+EXPORT Pool *pool_open(int count) {
+    size_t books = sizeof(Pool) + count * (2 * sizeof(Counter) + sizeof(Worker));
+    Pool *pool;
+    if (posix_memalign((void **)&pool, 128, books + count * (SCRATCH_BYTES + sizeof(pthread_t)))) return NULL;
+    memset(pool, 0, books);
+    char *scratch = (char *)pool + books;
+    pool->taken = (Counter *)(pool + 1);
+    pool->workers = (Worker *)(pool->taken + 2 * count);
+    pool->threads = (pthread_t *)(scratch + (size_t)count * SCRATCH_BYTES);
+    pthread_mutex_init(&pool->mutex, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+    for (int n = 0; n < count; n++)
+        pool->workers[n] = (Worker){pool, n, count, .scratch = scratch + (size_t)n * SCRATCH_BYTES};
+
+    /* Workers inherit a full signal mask, so that Ctrl-C reaches the interpreter's thread. */
+    sigset_t all, before;
+    sigfillset(&all);
+    sigdelset(&all, SIGSEGV);
+    sigdelset(&all, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pool->count = 1; pool->count < count; pool->count++)
+        if (pthread_create(&pool->threads[pool->count], NULL, work, &pool->workers[pool->count])) break;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (pool->count == count) return pool;
+    pool_close(pool);
+    return NULL;
+}

@@ -1,0 +1,39 @@
+/* What a kernel sees of the thread pool. Every worker runs every kernel, and a barrier follows each. */
+#pragma once
+
+#include <stddef.h>
+
+#include "args.h"
+
+#define SCRATCH_BYTES (512 * 1024)
+
+typedef struct Pool Pool;
+
+typedef struct {
+    Pool *pool;
+    int index, count;
+    int position;  /* of the batch's first token */
+    void *scratch; /* SCRATCH_BYTES of the worker's own */
+    unsigned phase;
+    int victim; /* how many workers' shares this one has found empty in this phase */
+} __attribute__((aligned(128))) Worker;
+
+void barrier(Worker *w);
+
+/* The next of `total` tasks, or -1. A worker goes through its own contiguous share first, which keeps
+ * its prefetching useful, and then helps the others. At most one such loop between two barriers. */
+int next_task(Worker *w, int total);
+
+#define FOR_TASKS(task, w, total) for (int task; (task = next_task(w, total)) >= 0;)
+
+void gather(Worker *w, const GatherArgs *a);
+void linear(Worker *w, const LinearArgs *a);
+void rms_norm(Worker *w, const RowArgs *a);
+void rope(Worker *w, const RopeArgs *a);
+void softmax(Worker *w, const RowArgs *a);
+void map(Worker *w, const MapArgs *a);
+void attention(Worker *w, const AttentionArgs *a);
+void read_memory(Worker *w, const ReadArgs *a);
+
+/* 1 / sqrt(mean(x^2) + epsilon) */
+float inverse_rms(const float *x, int size, float epsilon);

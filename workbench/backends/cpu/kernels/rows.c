@@ -1,0 +1,111 @@
+/* Kernels that pass once over their rows: gather, RMS norm, softmax and elementwise functions. */
+#include <math.h>
+
+#include "formats.h"
+#include "pool.h"
+
+#define TASK_FLOATS 4096
+
+INLINE void gather_row(Codec codec, const uint8_t *table, int row, int columns, float *out) {
+    const uint8_t *p = table + row * row_bytes(codec, columns);
+    for (int at = 0; at < columns; at += SPAN, p += codec.span_bytes) {
+        Span w = {0};
+        int count = min_int(SPAN, columns - at);
+        codec.decode(p, count / GROUP, &w);
+        const uint8_t *q = (const uint8_t *)w.q;
+        for (int run = 0; run < count / 16; run++) {
+            int factor = codec.is_split ? run : run / 2;
+            float scale = w.scale[factor / 8][factor % 8], min = w.min[factor / 8][factor % 8];
+            for (int i = 16 * run; i < 16 * run + 16; i++)
+                out[at + i] = scale * (codec.is_signed ? (int8_t)q[i] : q[i]) - min;
+        }
+    }
+}
+
+void gather(Worker *w, const GatherArgs *a) {
+    for (int token = w->index; token < a->tokens; token += w->count) {
+        float *out = a->out + (size_t)token * a->columns;
+        int row = a->ids[token];
+        switch (a->format) {
+#define X(format, codec) case format: gather_row(codec, a->table, row, a->columns, out); break;
+            QUANTISED_FORMATS(X)
+#undef X
+        default:
+            for (int i = 0, left = a->columns; left > 0; i += LANES, left -= LANES)
+                store_floats(out + i, load_dense(a->format, a->table, (size_t)row * a->columns + i, left), left);
+        }
+    }
+}
+
+float inverse_rms(const float *x, int size, float epsilon) {
+    vf squares = {0};
+    for (int i = 0; i < size; i += LANES) {
+        vf v = load_floats(x + i, size - i);
+        squares += v * v;
+    }
+    return 1 / sqrtf(vsum(squares) / size + epsilon);
+}
+
+static void for_rows(Worker *w, const RowArgs *a, void (*kernel)(const RowArgs *, const float *, float *)) {
+    int step = ceil_div(TASK_FLOATS, a->size);
+    FOR_TASKS(task, w, ceil_div(a->rows, step))
+        for (int row = task * step; row < min_int(a->rows, (task + 1) * step); row++)
+            kernel(a, a->x + (size_t)row * a->size, a->out + (size_t)row * a->size);
+}
+
+static void norm_row(const RowArgs *a, const float *x, float *out) {
+    float scale = inverse_rms(x, a->size, a->epsilon);
+    for (int i = 0; i < a->size; i++) out[i] = x[i] * scale * a->weight[i];
+}
+
+static void softmax_row(const RowArgs *a, const float *x, float *out) {
+    int whole = a->size / LANES * LANES;
+    vf tail = splat(-INFINITY), sum = {0};
+    for (int i = whole; i < a->size; i++) tail[i - whole] = x[i];
+    vf tops = tail;
+    for (int i = 0; i < whole; i += LANES) tops = vmax(tops, LOAD(vf, x + i));
+    float top = largest(tops);
+    for (int i = 0; i < a->size; i += LANES) {
+        vf powers = vexp((i < whole ? LOAD(vf, x + i) : tail) - top);
+        store_floats(out + i, powers, a->size - i);
+        sum += powers;
+    }
+    float scale = 1 / vsum(sum);
+    for (int i = 0; i < a->size; i++) out[i] *= scale;
+}
+
+void rms_norm(Worker *w, const RowArgs *a) { for_rows(w, a, norm_row); }
+void softmax(Worker *w, const RowArgs *a) { for_rows(w, a, softmax_row); }
+
+void map(Worker *w, const MapArgs *a) {
+    int pieces = ceil_div(a->period, TASK_FLOATS);
+    FOR_TASKS(task, w, a->count / a->period * pieces) {
+        int base = task / pieces * a->period, first = task % pieces * TASK_FLOATS;
+        int end = min_int(a->period, first + TASK_FLOATS);
+        for (int i = first; i < end; i += LANES) {
+            vf x = load_floats(a->a + base + i, end - i), y = a->b ? load_floats(a->b + i, end - i) : x;
+            switch ((MapFunction)a->function) {
+            case MAP_COPY: break;
+            case MAP_SILU: x = silu(x); break;
+            case MAP_SWIGLU: x = silu(x) * y; break;
+            case MAP_MUL: x *= y; break;
+            case MAP_ADD: x += y; break;
+            }
+            store_floats(a->out + base + i, x, end - i);
+        }
+    }
+}
+
+void read_memory(Worker *w, const ReadArgs *a) {
+    enum { TASK_KIB = 64, AHEAD = 4096 };
+    vi seen = {0};
+    FOR_TASKS(task, w, ceil_div(a->kibibytes, TASK_KIB)) {
+        const char *p = (const char *)a->data + (size_t)task * TASK_KIB * 1024;
+        const char *end = p + min_int(TASK_KIB, a->kibibytes - task * TASK_KIB) * 1024;
+        for (; p < end; p += 64) {
+            __builtin_prefetch(p + AHEAD, 0, 2);
+            seen ^= LOAD(vi, p);
+        }
+    }
+    if (vsum((vf)seen) == 1.0f) *a->sink = 1;
+}

@@ -1,0 +1,1 @@
+"""The CUDA back end. CuPy is imported only when a GPU is used."""

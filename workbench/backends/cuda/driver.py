@@ -1,0 +1,83 @@
+"""Finds CuPy and the driver, and launches kernels.
+
+Launches go to the driver directly: CuPy cannot mark one as a dependent launch, and packs the arguments
+anew each time.
+"""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_int, c_uint, c_void_p
+from functools import cache, partial
+from typing import Any
+
+from ...errors import DeviceUnavailableError
+from .launches import Launch
+
+_PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+_DEPENDENT = _Attribute(_PROGRAMMATIC_SERIALIZATION, 0, (1,))
+
+
+@cache
+def libcuda() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise DeviceUnavailableError("no NVIDIA driver was found") from None
+
+
+def driver_version() -> int:
+    """12040 for a driver that runs CUDA 12.4."""
+    version = c_int()
+    libcuda().cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def import_cupy() -> Any:
+    version = driver_version()
+    if version < 12000:
+        raise DeviceUnavailableError("the NVIDIA driver is too old: one for CUDA 12 or later is needed")
+    try:
+        import cupy
+    except ImportError as error:
+        extra = "cuda13" if version >= 13000 else "cuda12"
+        raise DeviceUnavailableError(
+            f"CuPy cannot be imported ({str(error).strip().splitlines()[0]}); "
+            f"install the workbench with its [{extra}] extra"
+        ) from error
+    return cupy
+
+
+def bind_launch(launch: Launch, function: int, frame: Any, stream: int, dependent: bool) -> Callable[[], None]:
+    """A callable that starts the launch with whatever its argument struct then holds.
+
+    A `dependent` launch may begin before the kernel ahead of it has ended; see Span in common.cuh.
+    """
+    grid = (*launch.grid, 1, 1)[:3]
+    config = _Config(grid, (launch.threads, 1, 1), launch.shared_bytes, stream, ctypes.pointer(_DEPENDENT), dependent)
+    parameters = (c_void_p * 2)(ctypes.addressof(launch.args), ctypes.addressof(frame))
+    start = partial(libcuda().cuLaunchKernelEx, ctypes.byref(config), c_void_p(function), parameters, None)
+
+    def run(frame: Any = frame) -> None:  # the default keeps the struct alive
+        if status := start():
+            name = ctypes.c_char_p()
+            libcuda().cuGetErrorName(status, ctypes.byref(name))
+            raise RuntimeError(f"{launch.kernel.name} failed to launch: {(name.value or b'').decode()}")
+
+    return run

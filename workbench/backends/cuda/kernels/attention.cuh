@@ -1,0 +1,227 @@
+// Causal attention over an f16 cache, on tensor cores, with online softmax.
+//
+// The query heads that share a KV head are rows of one product, so a key is read once for all of them.
+// A warp takes 16 positions at a time, loaded 16 bytes per lane straight into fragments: the order of
+// dimensions does not matter to a dot product, and is undone for the values when they are written.
+#pragma once
+
+#include "heads.cuh"
+#include "mma.cuh"
+
+constexpr int POSITIONS = 16;
+
+// Eight halves of a row of SIZE; zeros beyond it.
+template <int SIZE> DEVICE uint4 load_halves8(const u16 *row, int at) {
+    if constexpr (SIZE % 8 == 0) {
+        return SIZE % 64 == 0 || at < SIZE ? *(const uint4 *)(row + at) : uint4{};
+    } else {
+        u32 words[4] = {};
+        UNROLL for (int i = 0; i < 8; i++) if (at + i < SIZE) words[i / 2] |= (u32)row[at + i] << i % 2 * 16;
+        return {words[0], words[1], words[2], words[3]};
+    }
+}
+
+// A warp's running attention for 8 * HALVES rows. A lane holds parts of rows lane / 4 and lane / 4 + 8.
+// The result so far is sums / total, with weights 2^(score - top).
+template <int KEY, int VALUE, int HALVES> struct Running {
+    static constexpr int KEY_LOADS = ceil_div(KEY, 32), VALUE_LOADS = ceil_div(VALUE, 64);
+    uint4 q[2][KEY_LOADS] = {};
+    int visible[HALVES];  // how many positions each row may see
+    float top[2] = {-1e30f, -1e30f}, total[2] = {}, sums[VALUE_LOADS][8][2 * HALVES] = {};
+
+    DEVICE void set_row(int half, const u16 *query, int positions) {
+        UNROLL for (int c = 0; c < KEY_LOADS; c++) q[half][c] = load_halves8<KEY>(query, 32 * c + lane_id() % 4 * 8);
+        visible[half] = positions;
+    }
+
+    DEVICE void add_tile(const u16 *keys, const u16 *values, int start, int last, float scale) {
+        int g = lane_id() / 4, t = lane_id() % 4;
+        uint4 k[2][KEY_LOADS], v[4][VALUE_LOADS];
+        UNROLL for (int n = 0; n < 2; n++) UNROLL for (int c = 0; c < KEY_LOADS; c++)
+            k[n][c] = load_halves8<KEY>(keys + (u64)min(start + 8 * n + g, last) * KEY, 32 * c + 8 * t);
+        UNROLL for (int i = 0; i < 4; i++) UNROLL for (int c = 0; c < VALUE_LOADS; c++)
+            v[i][c] = load_halves8<VALUE>(values + (u64)min(start + i / 2 * 8 + 2 * t + i % 2, last) * VALUE, 64 * c + 8 * g);
+
+        float scores[2][4] = {};
+        UNROLL for (int c = 0; c < KEY_LOADS; c++) UNROLL for (int n = 0; n < 2; n++) {
+            mma(scores[n], {q[0][c].x, q[1][c].x, q[0][c].y, q[1][c].y}, k[n][c].x, k[n][c].y);
+            mma(scores[n], {q[0][c].z, q[1][c].z, q[0][c].w, q[1][c].w}, k[n][c].z, k[n][c].w);
+        }
+
+        u32 weights[4] = {};
+        float decay[2] = {};
+        UNROLL for (int h = 0; h < HALVES; h++) {
+            float s[4], best = top[h];
+            UNROLL for (int i = 0; i < 4; i++) {
+                bool seen = start + i / 2 * 8 + 2 * t + i % 2 < visible[h];
+                s[i] = seen ? scores[i / 2][2 * h + i % 2] * (scale * 1.44269504f) : minus_infinity();
+                best = fmaxf(best, s[i]);
+            }
+            best = reduce_lanes<Max, 4>(best);
+            decay[h] = exp2f(top[h] - best);
+            top[h] = best;
+            UNROLL for (int i = 0; i < 4; i++) s[i] = exp2f(s[i] - best);
+            total[h] = total[h] * decay[h] + (s[0] + s[1]) + (s[2] + s[3]);
+            weights[h] = pack_halves(s[0], s[1]);
+            weights[h + 2] = pack_halves(s[2], s[3]);
+        }
+
+        UNROLL for (int c = 0; c < VALUE_LOADS; c++) UNROLL for (int j = 0; j < 8; j++) {
+            u32 pick = j % 2 ? 0x7632 : 0x5410;  // element j of two positions
+            float sum[4] = {};
+            UNROLL for (int i = 0; i < 2 * HALVES; i++) sum[i] = sums[c][j][i] * decay[i / 2];
+            mma(sum, weights, __byte_perm(word(v[0][c], j / 2), word(v[1][c], j / 2), pick),
+                __byte_perm(word(v[2][c], j / 2), word(v[3][c], j / 2), pick));
+            UNROLL for (int i = 0; i < 2 * HALVES; i++) sums[c][j][i] = sum[i];
+        }
+    }
+
+    DEVICE float row_total(int half) const { return reduce_lanes<Sum, 4>(total[half]); }
+
+    template <class Emit> DEVICE void for_sums(int half, Emit emit) const {
+        UNROLL for (int c = 0; c < VALUE_LOADS; c++) UNROLL for (int i = 0; i < 16; i++) {
+            int dimension = 64 * c + lane_id() % 4 * 16 + i;
+            if (dimension < VALUE) emit(dimension, sums[c][i % 8][2 * half + i / 8]);
+        }
+    }
+};
+
+// By one warp: the key or the value of one KV head of new token `token`.
+DEVICE void store_in_cache(const AttentionArgs &a, bool is_key, int token, int kv_head, int position) {
+    int size = is_key ? a.head_size : a.value_size;
+    const float *x = (is_key ? a.k : a.v) + ((u64)token * a.kv_heads + kv_head) * size;
+    u16 *out = (is_key ? a.keys : a.values) + ((u64)kv_head * a.capacity + position) * size;
+    auto emit = [&](int i, float value) { out[i] = saturate_to_half(value); };
+    if (is_key) return prepare_head(a.k_head, position, x, size, emit);
+    for (int base = lane_id(); base < size; base += 4 * WARP) {
+        float values[4];
+        UNROLL for (int n = 0; n < 4; n++) values[n] = x[min(base + n * WARP, size - 1)];
+        UNROLL for (int n = 0; n < 4; n++) if (base + n * WARP < size) emit(base + n * WARP, values[n]);
+    }
+}
+
+// ---- Many tokens: two launches ----
+
+// One warp per head. Queries go to the workspace as f16, keys and values to the cache.
+DEVICE void attention_prepare(const AttentionArgs &a, const Frame &frame) {
+    Span span(frame);
+    int position = control_of(frame)->position, job = blockIdx.x * (blockDim.x / WARP) + warp_id();
+    int stored = job - a.tokens * a.heads, token = stored / 2 / a.kv_heads;
+    if (stored < 0) {
+        u16 *out = (u16 *)a.workspace + (u64)job * a.head_size;
+        prepare_head(a.q_head, position + job / a.heads, a.q + (u64)job * a.head_size, a.head_size,
+                     [&](int i, float value) { out[i] = saturate_to_half(value); });
+    } else if (token < a.new_tokens) {
+        store_in_cache(a, stored % 2, token, stored / 2 % a.kv_heads, position + a.tokens - a.new_tokens + token);
+    }
+}
+
+// A warp takes 16 rows of KV head blockIdx.x. The last rows see the most, so they start first.
+template <int KEY, int VALUE> DEVICE void attention_prefill(const AttentionArgs &a, const Frame &frame) {
+    Span span(frame);
+    int position = control_of(frame)->position, group = a.heads / a.kv_heads, rows = a.tokens * group;
+    int first = ((gridDim.y - 1 - blockIdx.y) * (blockDim.x / WARP) + warp_id()) * 16;
+    if (first < rows) {
+        Running<KEY, VALUE, 2> running;
+        u64 heads[2];
+        UNROLL for (int h = 0; h < 2; h++) {
+            int row = min(first + 8 * h + lane_id() / 4, rows - 1);
+            heads[h] = (u64)(row / group) * a.heads + blockIdx.x * group + row % group;
+            running.set_row(h, (const u16 *)a.workspace + heads[h] * KEY, position + row / group + 1);
+        }
+        u64 slot = (u64)blockIdx.x * a.capacity;
+        int last = position + min(first + 15, rows - 1) / group;
+        for (int start = 0; start <= last; start += POSITIONS)
+            running.add_tile(a.keys + slot * KEY, a.values + slot * VALUE, start, last, a.scale);
+        UNROLL for (int h = 0; h < 2; h++) {
+            float inverse = 1 / running.row_total(h), *out = a.out + heads[h] * VALUE;
+            if (first + 8 * h + lane_id() / 4 < rows) running.for_sums(h, [&](int i, float sum) { out[i] = sum * inverse; });
+        }
+    }
+}
+
+// ---- One token: one launch ----
+
+constexpr int MIN_SPLIT = 256;  // positions; below this, merging blocks costs more than it saves
+
+// Partial results are [VALUE] sums, then their top and their total.
+struct Merged {
+    float top = -1e30f, total = 0, sum = 0;
+
+    DEVICE void add(float part_sum, float part_top, float part_total) {
+        float best = fmaxf(top, part_top), old = exp2f(top - best), fresh = exp2f(part_top - best);
+        top = best, total = total * old + part_total * fresh, sum = sum * old + part_sum * fresh;
+    }
+};
+
+// The grid is (piece of the context, KV head, ROWS of its query heads). Warps interleave over the block's
+// piece and merge through shared memory; the last block to finish merges the pieces.
+template <int KEY, int VALUE, int ROWS, int WARPS> DEVICE void attention_decode(const AttentionArgs &a, const Frame &frame) {
+    __shared__ __align__(16) u16 queries[ROWS][ceil_div(KEY, 8) * 8];
+    __shared__ float parts[WARPS][ROWS][VALUE + 3];  // the odd length spreads the rows over the banks
+    __shared__ bool is_last;
+
+    // The position was set before the graph began, so it may be read ahead of the predecessor's end.
+    int position = *(volatile int *)&control_of(frame)->position, group = a.heads / a.kv_heads;
+    int length = max(MIN_SPLIT, ceil_div(position + 1, gridDim.x * POSITIONS) * POSITIONS);
+    int pieces = position / length + 1, first = blockIdx.x * length, last = min(first + length - 1, position);
+    int rows = min(ROWS, group - (int)blockIdx.z * ROWS), head = blockIdx.y * group + blockIdx.z * ROWS;
+    const u16 *keys = a.keys + (u64)blockIdx.y * a.capacity * KEY, *values = a.values + (u64)blockIdx.y * a.capacity * VALUE;
+    if (threadIdx.x == 0 && first < last) {
+        prefetch(keys + (u64)first * KEY, min(last - first, MIN_SPLIT) * KEY * sizeof(u16));
+        prefetch(values + (u64)first * VALUE, min(last - first, MIN_SPLIT) * VALUE * sizeof(u16));
+    }
+    Span span(frame);
+    if (first > last) return;
+
+    for (int job = warp_id(); job < rows + (last == position ? 2 : 0); job += WARPS) {
+        if (job >= rows) store_in_cache(a, job == rows, 0, blockIdx.y, position);
+        else prepare_head(a.q_head, position, a.q + (head + job) * KEY, KEY, [&](int i, float x) { queries[job][i] = saturate_to_half(x); });
+    }
+    __syncthreads();
+
+    Running<KEY, VALUE, 1> running;
+    int row = lane_id() / 4;
+    running.set_row(0, queries[min(row, rows - 1)], last + 1);
+    for (int start = first + warp_id() * POSITIONS; start <= last; start += WARPS * POSITIONS)
+        running.add_tile(keys, values, start, last, a.scale);
+    float total = running.row_total(0);
+    if (row < rows) {
+        float *part = parts[warp_id()][row];
+        running.for_sums(0, [&](int i, float sum) { part[i] = sum; });
+        if (lane_id() % 4 == 0) part[VALUE] = running.top[0], part[VALUE + 1] = total;
+    }
+    __syncthreads();
+
+    auto partial = [&](int row, int piece) { return a.workspace + ((head + row) * pieces + piece) * (VALUE + 2); };
+    for (int at = threadIdx.x; at < rows * VALUE; at += WARPS * WARP) {
+        int r = at / VALUE, i = at % VALUE;
+        Merged merged;
+        UNROLL for (int w = 0; w < WARPS; w++) merged.add(parts[w][r][i], parts[w][r][VALUE], parts[w][r][VALUE + 1]);
+        if (pieces == 1) {
+            a.out[head * VALUE + at] = merged.sum / merged.total;
+            continue;
+        }
+        float *out = partial(r, blockIdx.x);
+        out[i] = merged.sum;
+        if (i == 0) out[VALUE] = merged.top, out[VALUE + 1] = merged.total;
+    }
+    if (pieces == 1) return;
+
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0)  // the counter wraps to zero for the next launch
+        is_last = atomicInc((u32 *)control_of(frame)->arrivals + blockIdx.y * gridDim.z + blockIdx.z, pieces - 1) == pieces - 1;
+    __syncthreads();
+    if (!is_last) return;
+    __threadfence();
+    for (int at = threadIdx.x; at < rows * VALUE; at += WARPS * WARP) {
+        Merged merged;
+#pragma unroll 8
+        for (int piece = 0; piece < pieces; piece++) {
+            const float *part = partial(at / VALUE, piece);
+            merged.add(__ldcg(part + at % VALUE), __ldcg(part + VALUE), __ldcg(part + VALUE + 1));
+        }
+        a.out[head * VALUE + at] = merged.sum / merged.total;
+    }
+}

@@ -1,0 +1,35 @@
+// RMS norm and RoPE of one attention head, by one warp.
+#pragma once
+
+#include "common.cuh"
+
+// Calls `emit(index, value)` once for each element.
+template <class Emit> DEVICE void prepare_head(const HeadArgs &h, int position, const float *x, int size, Emit emit) {
+    float factor = 1;
+    if (h.norm) {
+        float squares = 0;
+        for (int i = lane_id(); i < size; i += WARP) squares += x[i] * x[i];
+        factor = inverse_rms(reduce_lanes<Sum>(squares), size, h.epsilon);
+    }
+    auto element = [&](int i) { return h.norm ? x[i] * factor * h.norm[i] : x[i]; };
+    for (int base = lane_id(); base < h.pairs; base += 2 * WARP) {
+        // Two pairs are loaded before either is stored, so that a head of 128 waits for memory once.
+        float frequency[2], a[2], b[2];
+        int step = h.adjacent ? 2 : 1, partner = h.adjacent ? 1 : h.pairs;
+        UNROLL for (int n = 0; n < 2; n++) {
+            int i = min(base + n * WARP, h.pairs - 1);
+            frequency[n] = h.frequencies[i], a[n] = element(i * step), b[n] = element(i * step + partner);
+        }
+        UNROLL for (int n = 0; n < 2; n++) {
+            int i = base + n * WARP;
+            if (i >= h.pairs) break;
+            // Reduced in double: in float the angle would be off by 0.002 at position 32,768.
+            double laps = position * (double)frequency[n] * 0.15915494309189535;
+            float sine, cosine;
+            sincospif(2 * (float)(laps - rint(laps)), &sine, &cosine);
+            emit(i * step, (a[n] * cosine - b[n] * sine) * h.magnitude);
+            emit(i * step + partner, (a[n] * sine + b[n] * cosine) * h.magnitude);
+        }
+    }
+    for (int i = 2 * h.pairs + lane_id(); i < size; i += WARP) emit(i, element(i));
+}

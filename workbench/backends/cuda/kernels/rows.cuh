@@ -1,0 +1,82 @@
+// Kernels that pass once over their data: gather, RMS norm, RoPE, softmax and elementwise functions.
+#pragma once
+
+#include "formats.cuh"
+#include "heads.cuh"
+
+// One block per token.
+template <Format FORMAT> DEVICE void gather(const GatherArgs &a, const Frame &frame) {
+    typedef Codec<FORMAT> F;
+    Span span(frame);
+    Row row = row_of<F>(a.table, a.rows, a.columns, a.ids[blockIdx.x]);
+    float *out = a.out + (u64)blockIdx.x * a.columns;
+    if constexpr (F::DENSE) {
+        for (int i = threadIdx.x; i < a.columns; i += blockDim.x) out[i] = F::at(row, i);
+    } else {
+        for (int group = threadIdx.x; group < a.columns / GROUP; group += blockDim.x) {
+            float weights[GROUP];
+            dequantise<F>(F::load(row, F::unit_of(group)), group, weights);
+            UNROLL for (int i = 0; i < GROUP; i++) out[group * GROUP + i] = weights[i];
+        }
+    }
+}
+
+// One block per row.
+DEVICE void rms_norm(const RowArgs &a, const Frame &frame) {
+    Span span(frame);
+    const float *x = a.x + (u64)blockIdx.x * a.size;
+    float squares = 0, *out = a.out + (u64)blockIdx.x * a.size;
+    for (int i = threadIdx.x; i < a.size; i += blockDim.x) squares += x[i] * x[i];
+    float factor = inverse_rms(reduce_block<Sum>(squares, 0), a.size, a.epsilon);
+    for (int i = threadIdx.x; i < a.size; i += blockDim.x) out[i] = x[i] * factor * a.weight[i];
+}
+
+// One block per row.
+DEVICE void softmax(const RowArgs &a, const Frame &frame) {
+    Span span(frame);
+    const float *x = a.x + (u64)blockIdx.x * a.size;
+    float top = minus_infinity(), total = 0, *out = a.out + (u64)blockIdx.x * a.size;
+    for (int i = threadIdx.x; i < a.size; i += blockDim.x) top = fmaxf(top, x[i]);
+    top = reduce_block<Max>(top, minus_infinity());
+    for (int i = threadIdx.x; i < a.size; i += blockDim.x) total += expf(x[i] - top);
+    float inverse = 1 / reduce_block<Sum>(total, 0);
+    for (int i = threadIdx.x; i < a.size; i += blockDim.x) out[i] = expf(x[i] - top) * inverse;
+}
+
+// One warp per head.
+DEVICE void rope(const RopeArgs &a, const Frame &frame) {
+    Span span(frame);
+    int head = blockIdx.x * (blockDim.x / WARP) + warp_id();
+    u64 at = (u64)head * a.head_size;
+    if (head < a.tokens * a.heads)
+        prepare_head(a.head, control_of(frame)->position + head / a.heads, a.x + at, a.head_size,
+                     [&](int i, float value) { a.out[at + i] = value; });
+}
+
+// One thread per element.
+DEVICE void map(const MapArgs &a, const Frame &frame) {
+    Span span(frame);
+    u32 at = blockIdx.x * blockDim.x + threadIdx.x;
+    if (at < a.count) {
+        float x = a.a[at], y = a.b ? a.b[a.period == a.count ? at : at % a.period] : 0;
+        switch ((MapFunction)a.function) {
+        case MAP_COPY: break;
+        case MAP_SILU: x = silu(x); break;
+        case MAP_SWIGLU: x = silu(x) * y; break;
+        case MAP_MUL: x *= y; break;
+        case MAP_ADD: x += y; break;
+        }
+        a.out[at] = x;
+    }
+}
+
+DEVICE void read_memory(const ReadArgs &a, const Frame &frame) {
+    Span span(frame);
+    u32 seen = 0;
+#pragma unroll 4
+    for (u64 at = blockIdx.x * blockDim.x + threadIdx.x; at < a.kibibytes * 64ull; at += gridDim.x * blockDim.x) {
+        uint4 v = __ldg((const uint4 *)a.data + at);
+        seen ^= v.x ^ v.y ^ v.z ^ v.w;
+    }
+    if (seen == 0x5EED5EED) *a.sink = 1;
+}

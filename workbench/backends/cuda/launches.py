@@ -1,0 +1,114 @@
+"""Chooses the kernels and grids for a call. Needs no GPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import UnsupportedError
+from ...units import ceil_div, format_size, round_up
+from ..args import C
+from ..base import Call
+from . import sources
+from .sources import FRAME, KernelSpec
+
+MATMUL_FROM_TOKENS = 9  # below this, reading the weights once per token is faster than a mostly empty tile
+
+# As in the kernels.
+_WARP = 32
+_TILE, _STAGE_BYTES = 128, 32768
+_MIN_SPLIT, _DECODE_ROWS = 256, 8
+_MATVEC_STATIC_SHARED = 128
+
+
+@dataclass(frozen=True)
+class Chip:
+    arch: int  # 90 for sm_90
+    sm_count: int
+    shared_bytes: int  # the most that one block can have
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: KernelSpec
+    args: Any
+    grid: tuple[int, ...]
+    threads: int
+    shared_bytes: int = 0
+
+
+def plan_launches(call: Call, chip: Chip) -> list[Launch]:
+    a = call.args
+    match call.kernel:
+        case C.KERNEL_GATHER:
+            kernel = sources.gather(call.formats[0])
+            return [Launch(kernel, a, (a.tokens,), kernel.threads)]
+        case C.KERNEL_LINEAR:
+            # F32 weights stay off the tensor cores, which would round them.
+            tiled = a.tokens >= MATMUL_FROM_TOKENS and a.columns % 8 == 0 and "F32" not in call.formats
+            return _matmul(call, chip) if tiled else [_matvec(call, chip)]
+        case C.KERNEL_NORM | C.KERNEL_SOFTMAX:
+            kernel = sources.RMS_NORM if call.kernel == C.KERNEL_NORM else sources.SOFTMAX
+            return [Launch(kernel, a, (a.rows,), _threads_for(ceil_div(a.size, 4)))]
+        case C.KERNEL_ROPE:
+            return [_warp_each(sources.ROPE, a, a.tokens * a.heads)]
+        case C.KERNEL_MAP:
+            return [Launch(sources.MAP, a, (ceil_div(a.count, 256),), 256)]
+        case C.KERNEL_ATTENTION:
+            return _attention(a, chip)
+        case C.KERNEL_READ:
+            return [Launch(sources.READ_MEMORY, a, (16 * chip.sm_count,), 512)]
+    raise ValueError(f"unknown kernel {call.kernel}")
+
+
+def _threads_for(jobs: int) -> int:
+    return min(round_up(jobs, _WARP), sources.MAX_THREADS)
+
+
+def _warp_each(kernel: KernelSpec, args: Any, jobs: int) -> Launch:
+    return Launch(kernel, args, (ceil_div(jobs, 8),), 8 * _WARP)
+
+
+def _row_sets(a: Any, size: int) -> int:
+    """How many sets of `size` rows the matrices make; gate and up share theirs."""
+    if a.gated:
+        return ceil_div(2 * a.matrices[0].rows, size)
+    return sum(ceil_div(matrix.rows, size) for matrix in a.matrices[: a.count])
+
+
+def _matvec(call: Call, chip: Chip) -> Launch:
+    a = call.args
+    kernel = sources.linear("matvec", call.formats, bool(a.gated))
+    is_dense = a.matrices[0].format in (C.F32, C.F16, C.BF16)
+    shared = 0 if is_dense else round_up(a.columns, 128) // 32 * 40
+    if shared + _MATVEC_STATIC_SHARED > chip.shared_bytes:
+        raise UnsupportedError(
+            f"rows of {a.columns} weights need {format_size(shared)} of shared memory, and this GPU has "
+            f"{format_size(chip.shared_bytes)}; place them on the CPU"
+        )
+    blocks = min(ceil_div(chip.sm_count * sources.MATVEC_BLOCKS_PER_SM, a.tokens), ceil_div(_row_sets(a, 2), 4))
+    return Launch(kernel, a, (blocks, a.tokens), kernel.threads, shared)
+
+
+def _matmul(call: Call, chip: Chip) -> list[Launch]:
+    a = call.args
+    kernel = sources.linear("matmul", call.formats, bool(a.gated))
+    grid = ceil_div(a.tokens, _TILE), _row_sets(a, _TILE)
+    return [
+        Launch(sources.TO_HALVES, a, (a.tokens,), min(_threads_for(a.columns // 8), 512)),
+        Launch(kernel, a, grid, kernel.threads, _STAGE_BYTES * (2 if chip.arch >= 80 else 1)),
+    ]
+
+
+def _attention(a: Any, chip: Chip) -> list[Launch]:
+    group = a.heads // a.kv_heads
+    rows = min(group, _DECODE_ROWS)
+    problems = a.kv_heads * ceil_div(group, rows)
+    if a.tokens == a.new_tokens == 1 and problems <= FRAME.MAX_ARRIVALS:
+        kernel = sources.decode_attention(a.head_size, a.value_size, rows)
+        pieces = max(1, min(C.MAX_SPLITS, ceil_div(a.capacity, _MIN_SPLIT), chip.sm_count // problems))
+        return [Launch(kernel, a, (pieces, a.kv_heads, ceil_div(group, rows)), kernel.threads)]
+    kernel = sources.prefill_attention(a.head_size, a.value_size)
+    tiles = ceil_div(a.tokens * group, kernel.threads // _WARP * 16)
+    return [
+        _warp_each(sources.ATTENTION_PREPARE, a, a.tokens * a.heads + 2 * a.new_tokens * a.kv_heads),
+        Launch(kernel, a, (a.kv_heads, tiles), kernel.threads),
+    ]

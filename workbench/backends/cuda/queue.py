@@ -1,0 +1,136 @@
+"""A CUDA stream, with the control block and the clock stamps that its kernels share."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...units import ceil_div
+from ..base import STAMP_CAPACITY, Call, Copy, Queue, Work
+from . import sources
+from .driver import bind_launch
+from .launches import Launch, plan_launches
+from .sources import FRAME
+
+if TYPE_CHECKING:
+    from .backend import CudaBackend
+
+_NO_STAMP = -1
+_CLOCK_READINGS = 8
+
+
+class CudaQueue(Queue):
+    asynchronous = True
+
+    def __init__(self, backend: CudaBackend) -> None:
+        self._backend = backend
+        backend.compile([sources.BEGIN_RUN, sources.STAMP, sources.EXPORT_STAMPS, sources.EXPORT_CLOCK])
+        self._control = backend.allocate(ctypes.sizeof(FRAME.Control) + 8 * STAMP_CAPACITY)
+        self.device_bytes = self._control.nbytes
+        self._stream = backend.cupy.cuda.Stream(non_blocking=True)
+        backend.runtime.memsetAsync(self._control.address, 0, self._control.nbytes, self._stream.ptr)
+        self._exported = backend.allocate_host(8 * STAMP_CAPACITY)
+        self._begun = FRAME.BeginArgs(0, 0)
+        self._begin = self._bind(Launch(sources.BEGIN_RUN, self._begun, (1,), 1))
+        self._aligned = (0, 0)
+
+    def _bind(
+        self, launch: Launch, start: int = _NO_STAMP, end: int = _NO_STAMP, dependent: bool = False
+    ) -> Callable[[], None]:
+        frame = FRAME.Frame(self._control.address, start, end)
+        return bind_launch(launch, self._backend.function(launch.kernel), frame, self._stream.ptr, dependent)
+
+    def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
+        backend = self._backend
+        backend.activate()
+        plans = [plan_launches(item, backend.chip) if isinstance(item, Call) else [] for item in work]
+        backend.compile(launch.kernel for plan in plans for launch in plan)
+        steps: list[Callable[[], None]] = []
+        dependent = False
+        for index, (item, plan) in enumerate(zip(work, plans, strict=True)):
+            start = end = _NO_STAMP
+            if first_stamp is not None:
+                start, end = first_stamp + 2 * index, first_stamp + 2 * index + 1
+            if isinstance(item, Copy):
+                steps += [*self._stamp(start), partial(backend.copy, item, self._stream.ptr), *self._stamp(end)]
+                dependent = False
+            for launch in plan:
+                steps.append(self._bind(launch, start, end, dependent))
+                start, dependent = _NO_STAMP, repeated and backend.overlaps_launches
+
+        def run() -> None:
+            for step in steps:
+                step()
+
+        if len(steps) == 1:
+            return steps[0]
+        return self._record(run) if repeated else run
+
+    def _stamp(self, index: int) -> list[Callable[[], None]]:
+        return [] if index == _NO_STAMP else [self._bind(Launch(sources.STAMP, self._begun, (1,), 1), end=index)]
+
+    def _record(self, run: Callable[[], None]) -> Callable[[], None]:
+        # Relaxed, because the garbage collector may free some other block while the graph is recorded.
+        self._stream.begin_capture(self._backend.runtime.streamCaptureModeRelaxed)
+        try:
+            run()
+        finally:
+            graph = self._stream.end_capture()
+        graph.upload(self._stream)
+        return partial(graph.launch, self._stream)
+
+    def begin(self, position: int, stamp_base: int) -> None:
+        self._backend.activate()
+        if (position, stamp_base) != (self._begun.position, self._begun.first_stamp):
+            self._begun.position, self._begun.first_stamp = position, stamp_base
+            self._begin()
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def align_clock(self) -> None:
+        self._aligned = self._read_clocks()
+
+    def read_stamps(self, count: int) -> np.ndarray:
+        # A kernel writes them to the host, so the only copies on a timeline are those being measured.
+        self._backend.activate()
+        self._export(sources.EXPORT_STAMPS, count, 256)()
+        self.synchronize()
+        stamps = self._exported.array.view(np.int64)[:count].copy()
+        (gpu_then, host_then), (gpu_now, host_now) = self._aligned, self._read_clocks()
+        rate = (host_now - host_then) / (gpu_now - gpu_then)
+        return host_then + np.rint((stamps - gpu_then) * rate).astype(np.int64)
+
+    def _export(self, kernel: sources.KernelSpec, count: int, threads: int) -> Callable[[], None]:
+        args: Any = FRAME.ExportArgs(self._exported.address, count)
+        return self._bind(Launch(kernel, args, (ceil_div(count, threads),), threads))
+
+    def _read_clocks(self) -> tuple[int, int]:
+        """The GPU's clock and the host's at one moment, from the reading that reached the host soonest."""
+        self._backend.activate()
+        export = self._export(sources.EXPORT_CLOCK, 1, 1)
+        words = (ctypes.c_int64 * 2).from_address(self._exported.address)
+        readings = []
+        for _ in range(_CLOCK_READINGS):
+            self.synchronize()
+            words[0] = 0
+            export()
+            deadline = time.perf_counter_ns() + 1_000_000
+            while not words[0] and time.perf_counter_ns() < deadline:
+                pass
+            if not words[0]:
+                self.synchronize()
+            readings.append((time.perf_counter_ns() - words[0], words[0]))
+        self.synchronize()
+        self.tick_ns = words[1]
+        offset, gpu = min(readings)
+        return gpu, gpu + offset
+
+    def close(self) -> None:
+        self.synchronize()
+        self._control.free()

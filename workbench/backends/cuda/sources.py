@@ -1,0 +1,97 @@
+"""Names each specialised kernel and writes its source. Needs no GPU."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from ..args import ARGS_PATH, Header
+
+KERNELS = Path(__file__).with_name("kernels")
+FRAME = Header(KERNELS / "frame.h")
+OPTIONS = ("-std=c++17",)
+
+MATVEC_THREADS = 512
+MATVEC_BLOCKS_PER_SM = 2
+MATMUL_THREADS = 256
+PREFILL_ATTENTION_THREADS = 128
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """`name` is what profilers show. The kernel calls `function` of `header` with an `args` struct."""
+
+    name: str
+    header: str
+    function: str
+    args: str
+    threads: int = MAX_THREADS
+    blocks_per_sm: int = 1
+
+    @property
+    def entry(self) -> str:
+        return (
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.blocks_per_sm})\n'
+            f"{self.name}(const {self.args} args, const Frame frame) {{ {self.function}(args, frame); }}\n"
+        )
+
+
+def _plain(header: str, function: str, args: str) -> KernelSpec:
+    return KernelSpec(f"wb_{function}", header, function, args)
+
+
+BEGIN_RUN = _plain("control.cuh", "begin_run", "BeginArgs")
+STAMP = _plain("control.cuh", "stamp", "BeginArgs")
+EXPORT_STAMPS = _plain("control.cuh", "export_stamps", "ExportArgs")
+EXPORT_CLOCK = _plain("control.cuh", "export_clock", "ExportArgs")
+RMS_NORM = _plain("rows.cuh", "rms_norm", "RowArgs")
+SOFTMAX = _plain("rows.cuh", "softmax", "RowArgs")
+ROPE = _plain("rows.cuh", "rope", "RopeArgs")
+MAP = _plain("rows.cuh", "map", "MapArgs")
+READ_MEMORY = _plain("rows.cuh", "read_memory", "ReadArgs")
+TO_HALVES = _plain("matmul.cuh", "to_halves", "LinearArgs")
+ATTENTION_PREPARE = _plain("attention.cuh", "attention_prepare", "AttentionArgs")
+
+
+def gather(dtype: str) -> KernelSpec:
+    return KernelSpec(f"wb_gather_{dtype}", "rows.cuh", f"gather<{dtype}>", "GatherArgs", 256)
+
+
+def linear(kind: str, formats: tuple[str, ...], gated: bool) -> KernelSpec:
+    """`kind` is matvec or matmul."""
+    name = "_".join(("wb", kind, *["swiglu"] * gated, *formats))
+    function = f"{kind}<{str(gated).lower()}, {', '.join(formats)}>"
+    bounds = (MATVEC_THREADS, MATVEC_BLOCKS_PER_SM) if kind == "matvec" else (MATMUL_THREADS, 1)
+    return KernelSpec(name, f"{kind}.cuh", function, "LinearArgs", *bounds)
+
+
+def prefill_attention(head_size: int, value_size: int) -> KernelSpec:
+    name = f"wb_attention_prefill_{head_size}_{value_size}"
+    function = f"attention_prefill<{head_size}, {value_size}>"
+    return KernelSpec(name, "attention.cuh", function, "AttentionArgs", PREFILL_ATTENTION_THREADS)
+
+
+def decode_attention(head_size: int, value_size: int, rows: int) -> KernelSpec:
+    warps = min(8, 8192 // (rows * value_size))  # their partial results must fit in 48 KiB
+    name = f"wb_attention_decode_{head_size}_{value_size}_x{rows}"
+    function = f"attention_decode<{head_size}, {value_size}, {rows}, {warps}>"
+    return KernelSpec(name, "attention.cuh", function, "AttentionArgs", 32 * warps)
+
+
+def source(*specs: KernelSpec) -> str:
+    """One self-contained text, so that CuPy's cache, which is keyed by it, sees every change."""
+    included: set[str] = set()
+
+    def expand(name: str) -> str:
+        if name in included:
+            return ""
+        included.add(name)
+        return re.sub(r'#include "(.+)"', lambda match: expand(match[1]), _text(name))
+
+    return "".join(expand(spec.header) for spec in specs) + "".join(spec.entry for spec in specs)
+
+
+@cache
+def _text(name: str) -> str:
+    return (ARGS_PATH if name == ARGS_PATH.name else KERNELS / name).read_text().replace("#pragma once", "")

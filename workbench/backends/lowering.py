@@ -1,0 +1,114 @@
+"""Turns an op and the addresses of its operands into a kernel call, the same for both back ends."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UnsupportedError
+from ..model import Tensor
+from ..opset import Attention, Embed, KVSpec, Linear, Map, Norm, Op, RMSNorm, Rope, Rotation, Softmax, Value
+from .args import C
+from .base import Call, Resident
+
+MAX_HEAD_SIZE = 512  # as in the CPU's heads.h
+MAX_ELEMENTS = 2**31 - 2**13  # of one activation: kernels count in int
+MAX_TOKENS = 2**15  # in one call: a grid's second dimension ends at 65,535
+
+
+@dataclass(frozen=True)
+class Addresses:
+    value: Callable[[Value], int]
+    weights: Mapping[Tensor, Resident]
+    caches: Mapping[KVSpec, int]
+    capacity: int
+    workspace: int
+
+    def tensor(self, tensor: Tensor | None) -> int | None:
+        return None if tensor is None else self.weights[tensor].address
+
+
+def lower(op: Op, tokens: int, at: Addresses, new_tokens: int | None = None) -> Call:
+    """`new_tokens` is the number of K and V rows that attention stores, if not `tokens`."""
+    if max(value.rows(tokens) * value.width for value in op.inputs + op.outputs) > MAX_ELEMENTS:
+        raise UnsupportedError(f"{op.name} on {tokens} tokens exceeds 2^31 numbers; use a smaller batch")
+    x, out = at.value(op.inputs[0]), at.value(op.outputs[0])
+    rows, width = op.outputs[0].rows(tokens), op.outputs[0].width
+    match op:
+        case Embed(table=table):
+            args = C.GatherArgs(at.tensor(table), x, out, getattr(C, table.dtype), table.rows, width, rows)
+            return Call(C.KERNEL_GATHER, args, (table.dtype,))
+        case Linear():
+            return Call(C.KERNEL_LINEAR, _linear(op, rows, at), tuple(matrix.dtype for matrix in op.weights))
+        case RMSNorm(norm=norm):
+            size = norm.weight.size
+            args = C.RowArgs(x, at.tensor(norm.weight), out, rows * width // size, size, norm.epsilon)
+            return Call(C.KERNEL_NORM, args)
+        case Softmax():
+            return Call(C.KERNEL_SOFTMAX, C.RowArgs(x, None, out, rows, width))
+        case Rope(rotation=rotation):
+            size = _head_size(rotation.head_size)
+            return Call(C.KERNEL_ROPE, C.RopeArgs(x, out, _head(None, rotation, at), rows, width // size, size))
+        case Map(function=function):
+            second = at.value(op.inputs[1]) if len(op.inputs) > 1 else None
+            period = op.inputs[-1].rows(tokens) * width
+            args = C.MapArgs(x, second, out, getattr(C, f"MAP_{function.upper()}"), rows * width, period)
+            return Call(C.KERNEL_MAP, args)
+        case Attention():
+            return Call(C.KERNEL_ATTENTION, _attention(op, tokens, new_tokens or tokens, at))
+    raise TypeError(f"no kernel for {op.name}")
+
+
+def _linear(op: Linear, tokens: int, at: Addresses) -> Any:
+    args = C.LinearArgs(
+        x=at.value(op.inputs[0]),
+        residual=at.value(op.inputs[1]) if op.has_residual else None,
+        workspace=at.workspace,
+        count=len(op.projections),
+        columns=op.inputs[0].width,
+        tokens=tokens,
+        gated=op.gated,
+    )
+    if op.norm:
+        args.norm, args.epsilon = at.tensor(op.norm.weight), op.norm.epsilon
+    for index, projection in enumerate(op.projections):
+        matrix, out = projection.matrix, at.value(op.outputs[0 if op.gated else index])
+        args.matrices[index] = C.Matrix(
+            at.tensor(matrix), at.tensor(projection.bias), out, getattr(C, matrix.dtype), matrix.rows
+        )
+    return args
+
+
+def _head(norm: Norm | None, rotation: Rotation | None, at: Addresses) -> Any:
+    head = C.HeadArgs()
+    if norm:
+        head.norm, head.epsilon = at.tensor(norm.weight), norm.epsilon
+    if rotation:
+        head.frequencies, head.pairs = at.tensor(rotation.frequencies), rotation.frequencies.size
+        head.adjacent, head.magnitude = rotation.adjacent, rotation.magnitude
+    return head
+
+
+def _attention(op: Attention, tokens: int, new_tokens: int, at: Addresses) -> Any:
+    cache = op.cache
+    return C.AttentionArgs(
+        *(at.value(value) for value in op.inputs + op.outputs),
+        keys=at.caches[cache],
+        values=at.caches[cache] + cache.key_bytes(at.capacity),
+        workspace=at.workspace,
+        q_head=_head(op.norms[0], op.rotations[0], at),
+        k_head=_head(op.norms[1], op.rotations[1], at),
+        tokens=tokens,
+        new_tokens=new_tokens,
+        heads=op.heads,
+        kv_heads=cache.kv_heads,
+        head_size=_head_size(cache.head_size),
+        value_size=_head_size(cache.value_size),
+        capacity=at.capacity,
+        scale=op.scale,
+    )
+
+
+def _head_size(size: int) -> int:
+    if size > MAX_HEAD_SIZE:
+        raise UnsupportedError(f"a head size of {size} is not supported; the limit is {MAX_HEAD_SIZE}")
+    return size

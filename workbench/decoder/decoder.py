@@ -1,0 +1,235 @@
+"""The Decoder: one model, one placement, one sequence."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..backends.cpu.topology import default_threads
+from ..backends.lowering import MAX_TOKENS
+from ..device_names import CPU
+from ..errors import ContextFullError, WorkbenchError, WorkbenchWarning, whole_number
+from ..placement import Placement
+from ..profile import timers
+from ..program import build_program
+from ..schedule import Buffer, build_schedule
+from ..sources import Source, load
+from ..units import parse_size
+from .engine import Engine
+from .sampling import Sampler
+from .snapshot import Snapshot, random_snapshot
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MODES = ("replay", "eager")
+MAX_THREADS = 1024
+MAX_CONTEXT = 2**24
+
+Tokens = Sequence[int] | np.ndarray
+
+
+def check_mode(mode: str) -> str:
+    if mode not in MODES:
+        raise WorkbenchError(f"mode must be 'replay' or 'eager', not {mode!r}")
+    return mode
+
+
+class Decoder:
+    """Holds its weights, caches and threads until it is closed; use it in a `with` block.
+
+    `batch` is the prefill chunk. `vram` caps the process's GPU memory, the CUDA context included. In
+    `replay` mode ops are fused and run without Python between them; in `eager` mode each is its own call.
+    """
+
+    def __init__(
+        self,
+        model: Source,
+        placement: Placement | str = "cpu",
+        context: int = 4096,
+        batch: int = 512,
+        threads: int | None = None,
+        mode: str = "replay",
+        vram: int | str | None = None,
+    ) -> None:
+        self._engine: Engine | None = None
+        self._lock, self._pid = threading.RLock(), os.getpid()
+        self.placement, self.mode = Placement.parse(placement), check_mode(mode)
+        self.context = whole_number("context", context, most=MAX_CONTEXT)
+        self.batch = min(whole_number("batch", batch), self.context, MAX_TOKENS)
+        self.threads = default_threads() if threads is None else whole_number("threads", threads, most=MAX_THREADS)
+        budget = None if vram is None else parse_size(vram)
+        self.model = load(model)
+        program = build_program(self.model)
+        for warning in self.placement.warnings(self.model):
+            warnings.warn(warning, WorkbenchWarning, stacklevel=2)
+        self.schedule = build_schedule(program, self.placement, self.context, self.batch, fused=mode == "replay")
+        self._position, self._vocab_size = 0, self.model.config.vocab_size
+        self._engine = Engine(self.schedule, mode == "eager", self.threads, budget)
+        residences = self._engine.residences.values()
+        self.buffers: list[Buffer] = self.schedule.buffers() + [b for home in residences for b in home.runtime]
+        self.upload_seconds = sum(home.upload_seconds for home in residences if home.device != CPU)
+
+    @property
+    def position(self) -> int:
+        """How many tokens the caches hold."""
+        return self._position
+
+    def prefill(self, ids: Tokens, copy: bool = True) -> np.ndarray:
+        """Continue the sequence with `ids`, and return the float32 logits after the last.
+
+        Without `copy` the array is the decoder's own buffer, which must not be used after the next call.
+        """
+        with timers.span("prefill", "phase"):
+            return self._advance(self._checked(ids), copy)
+
+    def step(self, token: int, copy: bool = True) -> np.ndarray:
+        """Continue the sequence with one token, and return the float32 logits after it."""
+        if type(token) is not int or not 0 <= token < self._vocab_size:
+            (token,) = self._checked([token]).tolist()
+        return self._advance([token], copy)
+
+    def reset(self, position: int = 0) -> None:
+        """Forget everything after the first `position` tokens."""
+        with self._own_lock():
+            self._open_engine()
+            self._position = whole_number("position", position, least=0, most=self._position)
+
+    def generate(
+        self,
+        prompt: str | Tokens,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        reset: bool = True,
+    ) -> str:
+        """The text that follows `prompt`, up to an end token. Starts a new sequence unless told not to."""
+        tokens = self.generate_ids(prompt, max_tokens, Sampler(temperature, top_k, top_p, seed), reset)
+        return "".join(self.model.tokenizer.stream(tokens))
+
+    def generate_ids(
+        self, prompt: str | Tokens, max_tokens: int = 64, sampler: Sampler | None = None, reset: bool = True
+    ) -> Iterator[int]:
+        """Yield each new token as soon as it is chosen."""
+        sampler, max_tokens = sampler or Sampler(), whole_number("max_tokens", max_tokens, least=0)
+        start = 0 if reset else self._position
+        if isinstance(prompt, str):
+            prompt = self.model.tokenizer.encode(prompt, add_bos=False if start else None)
+        ids = self._checked(prompt)
+        self._check_room(start, len(ids) + max_tokens)
+        stop_ids = self.model.tokenizer.stop_ids if self.model.has_tokenizer else frozenset()
+        self.reset(start)
+        logits = self.prefill(ids)
+        for _ in range(max_tokens):
+            with timers.span("Sample", "sample"):
+                token = sampler(logits)
+            if token in stop_ids:
+                return
+            yield token
+            with timers.span("decode", "phase"):
+                logits = self.step(token)
+
+    def snapshot(self) -> Snapshot:
+        """A host copy of the caches, which any placement of this model can restore."""
+        with self._own_lock():
+            caches = {}
+            for home in self._open_engine().residences.values():
+                for spec in home.caches:
+                    keys = np.empty((spec.kv_heads, self._position, spec.head_size), np.float16)
+                    values = np.empty((spec.kv_heads, self._position, spec.value_size), np.float16)
+                    home.copy_cache("d2h", spec, keys, values)
+                    caches[spec.name] = keys, values
+            return Snapshot(self.model.fingerprint, self._position, caches)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        if snapshot.fingerprint != self.model.fingerprint:
+            raise WorkbenchError("the snapshot was taken of another model")
+        self._check_room(0, snapshot.position)
+        with self._own_lock():
+            self._position = 0
+            for home in self._open_engine().residences.values():
+                for spec in home.caches:
+                    home.copy_cache("h2d", spec, *snapshot.caches[spec.name])
+            self._position = snapshot.position
+
+    def fill_random(self, depth: int) -> None:
+        """Jump to position `depth` over caches of noise: right for timing, meaningless for text."""
+        self._check_room(0, whole_number("depth", depth, least=0))
+        specs = [spec for device in self.schedule.devices for spec in self.schedule.caches(device)]
+        self.restore(random_snapshot(self.model.fingerprint, specs, depth))
+
+    def memory(self) -> pd.DataFrame:
+        """One row per buffer: device, kind, layer, name and bytes."""
+        import pandas as pd
+
+        return pd.DataFrame(map(asdict, self.buffers)).astype({"layer": "Int64"})
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                engine, self._engine = self._engine, None
+                if engine:
+                    engine.close()
+
+    def __enter__(self) -> Decoder:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        where = f"position {self._position} of {self.context}" if self._engine else "closed"
+        return f"<Decoder {self.model.name}, {self.placement}, {self.mode}, {where}>"
+
+    def _advance(self, ids: np.ndarray | list[int], copy: bool) -> np.ndarray:
+        with self._own_lock():
+            engine, count, state = self._open_engine(), len(ids), timers.state
+            self._check_room(self._position, count)
+            # Replay keeps its timers off unless a `profile.record()` block asks for them.
+            profile = state.profile
+            if profile is timers.AMBIENT and self.mode == "replay":
+                state.profile = None
+            try:
+                for first in range(0, count, self.batch):
+                    chunk = ids[first : first + self.batch]
+                    engine.run(chunk, self._position + first, with_logits=first + self.batch >= count)
+            finally:
+                state.profile = profile
+            self._position += count  # only now, so that an interrupted call changes nothing
+            return engine.logits.copy() if copy else engine.logits
+
+    def _own_lock(self) -> threading.RLock:
+        if os.getpid() != self._pid:
+            raise WorkbenchError("a Decoder cannot be used after a fork; open a new one in this process")
+        return self._lock
+
+    def _open_engine(self) -> Engine:
+        if self._engine is None:
+            raise WorkbenchError("this Decoder is closed")
+        return self._engine
+
+    def _check_room(self, position: int, count: int) -> None:
+        if position + count > self.context:
+            raise ContextFullError(
+                f"the context is full: {count} more tokens do not fit after {position} in a context of "
+                f"{self.context}; reset the decoder or give it a larger context"
+            )
+
+    def _checked(self, ids: Tokens) -> np.ndarray:
+        if isinstance(ids, str | bytes) or not hasattr(ids, "__iter__"):
+            raise WorkbenchError(f"a sequence of token ids is expected, not {ids!r:.40}; see tokenizer.encode")
+        tokens = [whole_number("a token id", token, least=-(2**256), most=2**256) for token in ids]
+        if not tokens:
+            raise WorkbenchError("the prompt is empty: at least one token is needed")
+        for token in tokens:
+            if not 0 <= token < self._vocab_size:
+                raise WorkbenchError(f"token id {token} is out of range: the vocabulary has {self._vocab_size} tokens")
+        return np.array(tokens, np.int32)

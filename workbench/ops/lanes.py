@@ -1,0 +1,54 @@
+"""The queue and the scratch memory that `wb.ops` keeps for each device."""
+
+import os
+import threading
+
+from ..backends import get_backend
+from ..backends.base import Backend, Block, HostBlock, WeightCache
+from ..backends.cpu.topology import default_threads
+from ..device_names import FIRST_GPU
+from ..profile.runner import Runner
+
+_lanes: dict[Backend, "Lane"] = {}
+_lock = threading.Lock()
+
+
+class Lane:
+    def __init__(self, backend: Backend) -> None:
+        self.runner = Runner(backend, default_threads())
+        self._scratch = Block(0, 0)
+        backend.measure_runtime()
+
+    def allocate(self, nbytes: int) -> Block:
+        block = self.runner.backend.allocate(nbytes)
+        if isinstance(block, HostBlock):
+            block.array.fill(0)  # takes the page faults now, outside the op's timer
+        return block
+
+    def scratch(self, nbytes: int) -> int:
+        """The address of at least `nbytes`, reused from op to op."""
+        if nbytes > self._scratch.nbytes:
+            self._scratch = self.allocate(nbytes)
+        return self._scratch.address
+
+
+def lane(device: str) -> Lane:
+    backend = get_backend(device)
+    with _lock:
+        if backend not in _lanes:
+            _lanes[backend] = Lane(backend)
+        return _lanes[backend]
+
+
+def weight_cache(device: str = FIRST_GPU) -> WeightCache:
+    """The device's weight cache: `hits`, `misses`, `nbytes` and `clear()`."""
+    return get_backend(device).weights
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _lanes.clear()  # their threads stayed with the parent
+
+
+os.register_at_fork(after_in_child=_after_fork)

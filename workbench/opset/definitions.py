@@ -1,0 +1,214 @@
+"""The ops. Optional fields of Linear and Attention hold the neighbours that were fused into them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..model.tensor import Tensor
+from . import reference
+from .operands import KVSpec, Norm, Projection, Rotation, Value
+
+Caches = dict[KVSpec, tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Op(ABC):
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    layer: int | None = None
+
+    @property
+    def name(self) -> str:
+        """The op, or the fused ops in order, joined by +."""
+        return type(self).__name__
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        """The weights that name the op and decide where it runs."""
+        return ()
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Every tensor the op reads."""
+        return self.weights
+
+    def bytes_moved(self, tokens: int, position: int) -> int:
+        """The least memory traffic: every operand read or written once. Affine in `position`."""
+        activations = sum(value.nbytes(tokens) for value in self.inputs + self.outputs)
+        return activations + sum(tensor.nbytes for tensor in self.tensors)
+
+    @abstractmethod
+    def flops(self, tokens: int, position: int) -> int:
+        """Affine in `position`."""
+
+    @abstractmethod
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        """The outputs, from inputs shaped [rows, width], in the inputs' precision."""
+
+    def _elements(self, tokens: int) -> int:
+        return self.outputs[0].rows(tokens) * self.outputs[0].width
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Embed(Op):
+    table: Tensor
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        return (self.table,)
+
+    def bytes_moved(self, tokens: int, position: int) -> int:
+        unread = self.table.nbytes // self.table.rows * (self.table.rows - tokens)
+        return super().bytes_moved(tokens, position) - unread
+
+    def flops(self, tokens: int, position: int) -> int:
+        return 0
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        return [self.table.dequantize()[inputs[0].reshape(-1)]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Linear(Op):
+    """Up to three projections of `inputs[0]`, one output each.
+
+    `gated` turns two projections into one output by SwiGLU. A second input is added to the one output.
+    """
+
+    projections: tuple[Projection, ...]
+    norm: Norm | None = None
+    gated: bool = False
+
+    @property
+    def name(self) -> str:
+        return "RMSNorm+" * bool(self.norm) + "Linear" + "+SwiGLU" * self.gated + "+Add" * self.has_residual
+
+    @property
+    def has_residual(self) -> bool:
+        return len(self.inputs) == 2
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        return tuple(projection.matrix for projection in self.projections)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        biases = tuple(projection.bias for projection in self.projections if projection.bias)
+        return self.weights + biases + ((self.norm.weight,) if self.norm else ())
+
+    def flops(self, tokens: int, position: int) -> int:
+        return 2 * self.inputs[0].rows(tokens) * sum(matrix.size for matrix in self.weights)
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        x = reference.rms_norm(inputs[0], self.norm)
+        outputs = [reference.project(x, projection) for projection in self.projections]
+        if self.gated:
+            outputs = [reference.silu(outputs[0]) * outputs[1]]
+        return [outputs[0] + inputs[1]] if self.has_residual else outputs
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RMSNorm(Op):
+    norm: Norm
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        return (self.norm.weight,)
+
+    def flops(self, tokens: int, position: int) -> int:
+        return 4 * self._elements(tokens)
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        return [reference.rms_norm(inputs[0], self.norm)]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Rope(Op):
+    rotation: Rotation
+
+    @property
+    def name(self) -> str:
+        return "RoPE"
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.rotation.frequencies,)
+
+    def flops(self, tokens: int, position: int) -> int:
+        return 3 * self._elements(tokens)
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        return [reference.rope(inputs[0], self.rotation, position)]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Softmax(Op):
+    def flops(self, tokens: int, position: int) -> int:
+        return 4 * self._elements(tokens)
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        return [reference.softmax(inputs[0])]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Map(Op):
+    """An elementwise function from `reference.MAPS`. A `last_only` second input serves every row."""
+
+    function: str
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def flops(self, tokens: int, position: int) -> int:
+        return reference.MAPS[self.function][1] * self._elements(tokens)
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        return [reference.MAPS[self.function][0](*inputs)]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Attention(Op):
+    """Appends K and V to the cache, then attends causally. Inputs are Q, K and V.
+
+    `norms` and then `rotations` apply to Q and K on the way in.
+    """
+
+    cache: KVSpec
+    scale: float
+    norms: tuple[Norm | None, Norm | None] = (None, None)
+    rotations: tuple[Rotation | None, Rotation | None] = (None, None)
+
+    @property
+    def name(self) -> str:
+        return "RMSNorm+" * any(self.norms) + "RoPE+" * any(self.rotations) + "Attention"
+
+    @property
+    def heads(self) -> int:
+        return self.inputs[0].width // self.cache.head_size
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        norms = [norm.weight for norm in self.norms if norm]
+        return tuple(dict.fromkeys(norms + [turn.frequencies for turn in self.rotations if turn]))
+
+    def bytes_moved(self, tokens: int, position: int) -> int:
+        return super().bytes_moved(tokens, position) + self.cache.nbytes(position + tokens)
+
+    def flops(self, tokens: int, position: int) -> int:
+        pairs = tokens * position + tokens * (tokens + 1) // 2
+        return 2 * pairs * self.heads * (self.cache.head_size + self.cache.value_size)
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        q, k = (
+            reference.rope(reference.rms_norm(x, norm), rotation, position)
+            for x, norm, rotation in zip(inputs[:2], self.norms, self.rotations, strict=True)
+        )
+        keys, values = (x.reshape(len(x), self.cache.kv_heads, -1) for x in (k, inputs[2]))
+        if position:
+            old_keys, old_values = caches[self.cache]
+            keys = np.concatenate([old_keys[:position], keys])
+            values = np.concatenate([old_values[:position], values])
+        caches[self.cache] = keys, values
+        return [reference.attention(q, keys, values, self.scale)]

@@ -1,0 +1,64 @@
+"""What a record says about the work it timed."""
+
+import re
+from dataclasses import dataclass
+
+from ..device_names import device_kind
+from ..opset import Attention, Embed, Op
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str  # of the NVTX range
+    category: str  # "op" or "transfer"
+    device: str
+    layer: int | None = None
+    op: str = ""
+    role: str = ""  # what the op does in the model: its weights, without their layer
+    tensor: str = ""
+    dtype: str = ""
+    direction: str = ""
+    kind: str = ""
+    copies: int = 0
+    bytes: int = 0  # at position 0
+    bytes_per_position: int = 0
+    flops: int = 0
+    flops_per_position: int = 0
+
+
+def op_label(op: Op, device: str, tokens: int) -> Label:
+    nbytes, flops = op.bytes_moved(tokens, 0), op.flops(tokens, 0)
+    is_attention = isinstance(op, Attention)
+    return Label(
+        name=f"Hybrid{op.name}/{device_kind(device)}",
+        category="op",
+        device=device,
+        layer=op.layer,
+        op=op.name,
+        role=_role(op),
+        tensor="+".join(weight.name for weight in op.weights),
+        dtype="F16" if is_attention else "+".join(dict.fromkeys(w.dtype for w in op.weights)) or "F32",
+        bytes=nbytes,
+        bytes_per_position=op.bytes_moved(tokens, 1) - nbytes,
+        flops=flops,
+        flops_per_position=op.flops(tokens, 1) - flops,
+    )
+
+
+def transfer_label(
+    direction: str, kind: str, device: str, nbytes: int, layer: int | None = None, copies: int = 1
+) -> Label:
+    name = f"Transfer/{direction.upper()}"
+    return Label(name, "transfer", device, layer, direction=direction, kind=kind, copies=copies, bytes=nbytes)
+
+
+def _role(op: Op) -> str:
+    """`attn_q+k+v` for the weights blk.N.attn_q.weight, blk.N.attn_k.weight and blk.N.attn_v.weight."""
+    if isinstance(op, Embed):
+        return "embedding"
+    if not op.weights:
+        return op.name.rpartition("+")[2].lower()
+    first, *others = (re.sub(r"^blk\.\d+\.|\.weight$", "", weight.name) for weight in op.weights)
+    if first == "token_embd":
+        return "output"
+    return "+".join([first, *(name.removeprefix(first.partition("_")[0] + "_") for name in others)])

@@ -1,0 +1,140 @@
+"""A Profile's raw entries as tidy tables."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from ..device_names import CPU
+from ..errors import WorkbenchError
+from .exposure import exposed
+from .labels import Label
+
+if TYPE_CHECKING:
+    from .profile import Profile
+
+# Who is charged for a moment that several records cover. Other categories only enclose.
+_RANKS = {"op": 0, "transfer": 1, "gap": 2, "wait": 3, "sample": 4, "token": 5}
+_OVERHEAD_OPS = {"gap": "Gap", "wait": "Wait", "sample": "Sample", "token": "Host"}
+OVERHEADS = tuple(_OVERHEAD_OPS.values())
+_RESOLVED_TICKS = 4
+
+_TEXTS = ["op", "role", "tensor", "dtype", "direction", "kind"]
+_COUNTS = ["copies", "bytes", "flops", "vram_bytes"]
+RECORD_COLUMNS = [
+    "step", "name", "category", "track", "device", "layer", *_TEXTS, "start_us", "end_us", "exposed_us", *_COUNTS,
+]  # fmt: skip
+
+
+def build_records(profile: Profile) -> pd.DataFrame:
+    spans = pd.DataFrame(list(profile.spans), columns=["name", "category", "start", "end"])
+    vram = pd.DataFrame(list(profile.vram), columns=["start", "device", "vram_bytes"])
+    frames = [
+        _device_records(profile),
+        spans.assign(track="host", device=CPU),
+        vram.assign(name="VRAM", category="memory", track="vram", end=vram["start"]),
+    ]
+    if not (frames := [frame for frame in frames if len(frame)]):
+        return pd.DataFrame(columns=RECORD_COLUMNS)
+    records = pd.concat(frames).sort_values(["start", "end"], ascending=[True, False], ignore_index=True)
+    origin = records["start"].min()
+    start, end = ((records[edge] - origin).to_numpy(float) / 1e3 for edge in ("start", "end"))
+    records = records.assign(start_us=start, end_us=end).reindex(columns=RECORD_COLUMNS)
+
+    rank = records["category"].map(_RANKS).to_numpy(float)
+    ranked = ~np.isnan(rank)
+    records.loc[ranked, "exposed_us"] = exposed(start[ranked], end[ranked], rank[ranked])
+    # By the middle of a record, which an error in aligning two clocks cannot move to another token.
+    is_token, middle = (records["category"] == "token").to_numpy(), (start + end) / 2
+    step = np.searchsorted(start[is_token], middle, side="right") - 1
+    inside = (middle <= np.append(end[is_token], -1)[step]) & (records["category"] != "phase")
+    records["step"] = pd.Series(step, dtype="Int64").where(inside)
+    records["layer"] = records["layer"].astype("Int64")
+    records[_TEXTS] = records[_TEXTS].astype(object).fillna("").astype(str)
+    records[_COUNTS] = records[_COUNTS].fillna(0).astype("int64")
+    return records
+
+
+def _device_records(profile: Profile) -> pd.DataFrame:
+    runs = list(profile.runs)
+    if not runs:
+        return pd.DataFrame()
+    first_row: dict[int, int] = {}  # of each distinct tuple of labels, which many runs share
+    table: list[dict[str, object]] = []
+    for labels, _, _ in runs:
+        if first_row.setdefault(id(labels), len(table)) == len(table):
+            table += map(asdict, labels)
+    rows = np.concatenate([first_row[id(labels)] + np.arange(len(labels)) for labels, _, _ in runs])
+    frame = pd.DataFrame(table, columns=[field.name for field in fields(Label)]).iloc[rows]
+    position = np.repeat([run[1] for run in runs], [len(run[0]) for run in runs])
+    stamps = np.concatenate([run[2] for run in runs])
+    frame = frame.assign(
+        start=stamps[0::2],
+        end=stamps[1::2],
+        layer=frame["layer"].astype(float),
+        track=frame["device"].where(frame["category"] == "op", "copy"),
+        bytes=frame["bytes"] + position * frame["bytes_per_position"],
+        flops=frame["flops"] + position * frame["flops_per_position"],
+    )
+    # What a run's ops and copies leave uncovered between its first stamp and its last is a gap.
+    gaps = pd.DataFrame(
+        [(labels[0].device, stamps[0], stamps[-1]) for labels, _, stamps in runs if len(labels) > 1],
+        columns=["device", "start", "end"],
+    )
+    gaps = gaps.assign(name="Gap", category="gap", track=gaps["device"])
+    return pd.concat([frame, gaps]) if len(gaps) else frame
+
+
+def _timed(records: pd.DataFrame) -> pd.DataFrame:
+    """Adds `total_us`. A gap, and the host's time in a token, are only what others leave of their span."""
+    total = (records["end_us"] - records["start_us"]).astype(float)
+    return records.assign(total_us=total.mask(records["category"].isin(["gap", "token"]), records["exposed_us"]))
+
+
+def _add_up(rows: pd.DataFrame, keys: list[str], sums: list[str]) -> pd.DataFrame:
+    groups = rows.groupby(keys, dropna=False, sort=False)
+    table = groups[sums].sum()
+    table.insert(0, "calls", groups.size())
+    table["gb_per_s"] = (table["bytes"] / table["total_us"].where(table["total_us"] > 0) / 1e3).where(table["bytes"] > 0)
+    return table.reset_index()
+
+
+def op_table(records: pd.DataFrame, tick_ns: dict[str, int]) -> pd.DataFrame:
+    timed = _timed(records)
+    overheads = timed[timed["category"].isin(list(_OVERHEAD_OPS))]
+    overheads = overheads.assign(op=overheads["category"].map(_OVERHEAD_OPS), role="overhead")
+    rows = pd.concat([timed[timed["category"] == "op"], overheads])
+    keys = ["op", "device", "layer", "role", "tensor", "dtype"]
+    table = _add_up(rows, keys, ["total_us", "exposed_us", "bytes", "flops"])
+    ticks = table["total_us"] / table["calls"] * 1e3 / table["device"].map(tick_ns).astype(float)
+    return table.assign(below_resolution=(ticks < _RESOLVED_TICKS) & (table["role"] != "overhead"))
+
+
+def transfer_table(records: pd.DataFrame) -> pd.DataFrame:
+    rows = _timed(records[records["category"] == "transfer"])
+    table = _add_up(rows, ["direction", "kind", "layer"], ["copies", "bytes", "total_us", "exposed_us"])
+    return table.drop(columns="calls").rename(columns={"copies": "count"})
+
+
+def summary_table(records: pd.DataFrame) -> pd.DataFrame:
+    rows = records[records["category"].isin(["op", "transfer", "span", "phase", "token", "sample"])]
+    rows = rows.assign(total_us=(rows["end_us"] - rows["start_us"]).astype(float))
+    table = _add_up(rows, ["name", "track"], ["total_us", "bytes"])
+    table.insert(4, "mean_us", table["total_us"] / table["calls"])
+    return table.sort_values("total_us", ascending=False, ignore_index=True)
+
+
+def one_step(records: pd.DataFrame, step: int | None = None) -> pd.DataFrame:
+    """The records of one token or prefill chunk, with time starting at 0. Without any, all records."""
+    tokens = records[records["category"] == "token"]
+    if step is None and len(tokens):
+        by_length = (tokens["end_us"] - tokens["start_us"]).sort_values()
+        step = tokens.loc[by_length.index[len(tokens) // 2], "step"]
+    chosen = records if step is None else records[(records["step"] == step).fillna(False)]
+    if chosen.empty:
+        raise WorkbenchError("nothing was recorded" if step is None else f"no step {step} among {len(tokens)}")
+    origin = chosen["start_us"].min()
+    return chosen.assign(start_us=chosen["start_us"] - origin, end_us=chosen["end_us"] - origin)

@@ -1,0 +1,74 @@
+"""Lays activations out in scratch arenas, reusing the room of those that nothing will read again."""
+
+from dataclasses import dataclass
+
+from ..device_names import CPU
+from ..opset import Attention, Linear, Op, Value, is_dense
+from ..opset.operands import VALUE_BYTES
+from ..program import Program
+from ..units import round_up
+from .segments import Segment, Transfer
+
+ALIGNMENT = 256
+PINNED = "pinned"  # the arena for host values that a copy reads or writes
+MAX_SPLITS = 64  # as in args.h
+
+Held = tuple[Value, str]  # a value on a device
+
+
+@dataclass(frozen=True)
+class Layout:
+    slots: dict[Held, tuple[str, int]]  # arena and offset
+    arenas: dict[str, int]  # bytes by device, and for PINNED
+
+    def locate(self, value: Value, device: str, tokens: int) -> tuple[str, int]:
+        if (value, device) in self.slots:
+            return self.slots[value, device]
+        arena, offset = self.slots[value.base, device]
+        return arena, offset + value.base.nbytes(tokens) - value.nbytes(tokens)
+
+
+def workspace_bytes(op: Op, tokens: int) -> int:
+    """Room for an op's intermediate results, enough for either back end (see args.h)."""
+    if isinstance(op, Linear):
+        x = op.inputs[0]
+        per_number = VALUE_BYTES if op.norm and is_dense(op.weights[0]) else 2
+        return x.rows(tokens) * (round_up(x.width, 256) * per_number + VALUE_BYTES)
+    if isinstance(op, Attention):
+        return op.inputs[0].nbytes(tokens) + op.heads * MAX_SPLITS * (op.cache.value_size + 2) * VALUE_BYTES
+    return 0
+
+
+def lay_out(program: Program, segments: list[Segment], batch: int) -> Layout:
+    lives: dict[Held, list[int]] = {(program.tokens, CPU): [0, 0]}  # first and last step
+    crossing: set[Held] = set()
+    steps = [(step, segment.device) for segment in segments for step in segment.steps]
+    for time, (step, device) in enumerate(steps):
+        if isinstance(step, Transfer):
+            source, target = (CPU, device) if step.direction == "h2d" else (device, CPU)
+            reads, writes = [(step.value, source)], [(step.value, target)]
+        else:
+            reads, writes = [(v, device) for v in step.inputs], [(v, device) for v in step.outputs]
+        reads = [held if held in lives else (held[0].base, held[1]) for held in reads]
+        for held in reads:
+            lives[held][1] = time
+        lives.update((held, [time, time]) for held in writes)
+        if isinstance(step, Transfer):
+            crossing.update(held for held in reads + writes if held[1] == CPU)
+    lives[program.logits, CPU][1] = len(steps)
+
+    layout = Layout({}, {})
+    occupied: dict[str, list[tuple[int, int, int]]] = {}  # start, end, last step
+    for held, (first, last) in lives.items():
+        arena = PINNED if held in crossing else held[1]
+        size = round_up(held[0].nbytes(batch), ALIGNMENT)
+        neighbours = sorted(span for span in occupied.get(arena, []) if span[2] >= first)
+        offset = 0
+        for start, end, _ in neighbours:
+            if offset + size <= start:
+                break
+            offset = end
+        occupied[arena] = [*neighbours, (offset, offset + size, last)]
+        layout.slots[held] = arena, offset
+        layout.arenas[arena] = max(layout.arenas.get(arena, 0), offset + size)
+    return layout

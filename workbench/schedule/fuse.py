@@ -1,0 +1,77 @@
+"""Joins neighbouring ops on one device, so that a block takes five launches instead of fifteen."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import TypeVar
+
+from ..opset import Attention, Linear, Map, Op, RMSNorm, Rope, Value, is_dense
+
+MAX_PROJECTIONS = 3
+T = TypeVar("T")
+
+
+def fuse(placed: list[tuple[Op, str]]) -> list[tuple[Op, str]]:
+    readers = Counter(value.base for op, _ in placed for value in op.inputs)
+    fused: list[tuple[Op, str]] = []
+    for op, device in placed:
+        while fused and fused[-1][1] == device and (joined := _join(fused[-1][0], op, readers)):
+            fused.pop()
+            op = joined
+        fused.append((op, device))
+    return fused
+
+
+def _join(first: Op, second: Op, readers: Counter[Value]) -> Op | None:
+    if isinstance(first, Linear) and isinstance(second, Linear):
+        return _side_by_side(first, second)
+    # From here on `first`'s outputs vanish, so nothing but `second` may read them.
+    reads = len(second.projections) if isinstance(second, Linear) else 1
+    if not all(value in second.inputs and readers[value] == reads for value in first.outputs):
+        return None
+    if isinstance(first, RMSNorm) and isinstance(second, Linear):
+        if _is_plain(second) and first.norm.weight.size == first.inputs[0].width:
+            return replace(second, inputs=first.inputs, norm=first.norm)
+    elif isinstance(first, Linear) and isinstance(second, Map):
+        return _with_epilogue(first, second)
+    elif isinstance(second, Attention) and first.outputs[0] in second.inputs[:2]:
+        return _into_attention(first, second)
+    return None
+
+
+def _is_plain(op: Linear) -> bool:
+    return not (op.norm or op.gated or op.has_residual)
+
+
+def _side_by_side(first: Linear, second: Linear) -> Linear | None:
+    projections = first.projections + second.projections
+    alike = is_dense(first.weights[0]) == is_dense(second.weights[0]) and first.inputs == second.inputs
+    if alike and _is_plain(first) and _is_plain(second) and len(projections) <= MAX_PROJECTIONS:
+        return replace(first, outputs=first.outputs + second.outputs, projections=projections)
+    return None
+
+
+def _with_epilogue(linear: Linear, after: Map) -> Linear | None:
+    if linear.gated or linear.has_residual:
+        return None
+    if after.function == "SwiGLU" and after.inputs == linear.outputs:
+        same_type = linear.weights[0].dtype == linear.weights[1].dtype  # the GPU decodes both rows at once
+        return replace(linear, outputs=after.outputs, gated=True) if same_type else None
+    if after.function == "Add" and after.inputs[:1] == linear.outputs:
+        return replace(linear, inputs=(linear.inputs[0], after.inputs[1]), outputs=after.outputs)
+    return None
+
+
+def _into_attention(before: Op, attention: Attention) -> Attention | None:
+    side = attention.inputs.index(before.outputs[0])
+    if attention.norms[side]:
+        return None
+    inputs = (*attention.inputs[:side], before.inputs[0], *attention.inputs[side + 1 :])
+    if isinstance(before, Rope) and not attention.rotations[side]:
+        return replace(attention, inputs=inputs, rotations=_with(attention.rotations, side, before.rotation))
+    if isinstance(before, RMSNorm) and before.norm.weight.size == attention.cache.head_size:
+        return replace(attention, inputs=inputs, norms=_with(attention.norms, side, before.norm))
+    return None
+
+
+def _with(pair: tuple[T, T], side: int, item: T) -> tuple[T, T]:
+    return (pair[0], item) if side else (item, pair[1])
