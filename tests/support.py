@@ -53,7 +53,11 @@ def random_tensor(dtype, shape, rng, name="weight"):
 def rewrite(model, path, metadata=None, tensors=None):
     """A copy of `model` with keys and tensors replaced, or with None removed."""
     values = {
-        key: list(value) if isinstance(value, StringArray) else value.tolist() if isinstance(value, np.ndarray) else value
+        key: list(value)
+        if isinstance(value, StringArray)
+        else value.tolist()
+        if isinstance(value, np.ndarray)
+        else value
         for key, value in model.metadata.items()
     } | (metadata or {})
     architecture = values.pop("general.architecture")

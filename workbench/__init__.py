@@ -1,6 +1,54 @@
+"""A profiling and benchmarking workbench for hybrid CPU/GPU decoding of GGUF language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from . import ops, profile
-from .decoder import Decoder
-from .errors import *
+from .decoder import Decoder, Sampler
+from .errors import (
+    ContextFullError,
+    DeviceUnavailableError,
+    ModelError,
+    OutOfMemoryError,
+    PlacementError,
+    UnsupportedError,
+    WorkbenchError,
+    WorkbenchWarning,
+)
+from .magic import load_ipython_extension
+from .model import Model, Tensor
+from .ops import Activation
 from .placement import Placement
-from .sources import load
-from .model import Tensor
+from .sources import load, load_default
+from .version import __version__
+
+if TYPE_CHECKING:
+    from . import plots
+    from .benchmark import bench
+    from .footprints import footprint
+    from .results import Results, compare
+    from .tracing import Trace, trace
+
+# These need pandas or matplotlib, which take most of a second to import.
+_LAZY = {
+    "bench": "benchmark", "footprint": "footprints", "Results": "results", "compare": "results",
+    "Trace": "tracing", "trace": "tracing", "plots": "plots",
+}  # fmt: skip
+
+__all__ = [
+    "Activation", "ContextFullError", "Decoder", "DeviceUnavailableError", "Model", "ModelError",
+    "OutOfMemoryError", "Placement", "PlacementError", "Results", "Sampler", "Tensor", "Trace",
+    "UnsupportedError", "WorkbenchError", "WorkbenchWarning", "__version__", "bench", "compare", "footprint",
+    "load", "load_default", "load_ipython_extension", "ops", "plots", "profile", "trace",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    module = import_module(f".{_LAZY[name]}", __name__)
+    return module if name == "plots" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -36,10 +36,6 @@ def progress_bar(total: float, enabled: bool = True) -> Iterator[Advance]:
         return
     columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     label = TextColumn("{task.description}", markup=False)
-    with Progress(
-        *columns, label, console=console, auto_refresh=False, transient=True, redirect_stdout=False
-    ) as bar:
+    with Progress(*columns, label, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("", total=total)
-        yield lambda description, amount: bar.update(
-            task, description=description, advance=amount, refresh=True
-        )
+        yield lambda description, amount: bar.update(task, description=description, advance=amount, refresh=True)

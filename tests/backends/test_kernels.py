@@ -5,7 +5,20 @@ import pytest
 
 from workbench import Tensor
 from workbench.model.tensor import block_size
-from workbench.opset import Attention, Embed, KVSpec, Linear, Map, Norm, Projection, RMSNorm, Rope, Rotation, Softmax, Value
+from workbench.opset import (
+    Attention,
+    Embed,
+    KVSpec,
+    Linear,
+    Map,
+    Norm,
+    Projection,
+    RMSNorm,
+    Rope,
+    Rotation,
+    Softmax,
+    Value,
+)
 from workbench.opset.reference import MAPS
 from workbench.program.builder import WEIGHT_TYPES
 
@@ -52,7 +65,10 @@ def test_linear(backend, dtype, rng):
             projection = Projection(random_tensor(dtype, (rows, columns), rng))
             op = Linear(inputs=values(columns), outputs=values(rows), projections=(projection,))
             for tokens in (1, 3, 11, 131):
-                assert harness.error(op, [normal(rng, tokens, columns)]) <= tolerance(dtype), (columns, tokens)
+                assert harness.error(op, [normal(rng, tokens, columns)]) <= tolerance(dtype), (
+                    columns,
+                    tokens,
+                )
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
@@ -66,7 +82,9 @@ def test_gather_equals_the_gguf_packages_dequantisation(backend, dtype, rng):
 
 @pytest.mark.parametrize("tokens", [1, 2, 45])
 @pytest.mark.parametrize(
-    "dtypes", [("Q4_K", "Q5_0", "Q6_K"), ("Q8_0", "Q8_0", "Q8_0"), ("F16", "BF16", "F16"), ("F32",) * 3], ids="+".join
+    "dtypes",
+    [("Q4_K", "Q5_0", "Q6_K"), ("Q8_0", "Q8_0", "Q8_0"), ("F16", "BF16", "F16"), ("F32",) * 3],
+    ids="+".join,
 )
 def test_fused_linears(backend, dtypes, tokens, rng):
     columns, sizes = 512, (131, 17, 64)
@@ -135,7 +153,9 @@ def test_elementwise(backend, function, tokens, width, repeat, rng):
 
 
 @pytest.mark.parametrize("adjacent", [True, False])
-@pytest.mark.parametrize(("tokens", "size", "pairs", "position"), [(1, 128, 64, 131000), (9, 21, 7, 0), (3, 320, 160, 77)])
+@pytest.mark.parametrize(
+    ("tokens", "size", "pairs", "position"), [(1, 128, 64, 131000), (9, 21, 7, 0), (3, 320, 160, 77)]
+)
 def test_rope(backend, adjacent, tokens, size, pairs, position, rng):
     op = Rope(inputs=values(5 * size), outputs=values(5 * size), rotation=rotation(size, pairs, adjacent))
     with Harness(backend) as harness:
@@ -173,7 +193,11 @@ def test_attention(backend, heads, kv_heads, size, value_size, fused, rng):
 def test_results_do_not_depend_on_the_thread_count(threads, rng):
     from workbench.backends import get_backend
 
-    op = Linear(inputs=values(512), outputs=values(777), projections=(Projection(random_tensor("Q6_K", (777, 512), rng)),))
+    op = Linear(
+        inputs=values(512),
+        outputs=values(777),
+        projections=(Projection(random_tensor("Q6_K", (777, 512), rng)),),
+    )
     x = normal(rng, 13, 512)
     with Harness(get_backend("cpu"), threads) as one, Harness(get_backend("cpu"), 3) as other:
         assert np.array_equal(one.run(op, [x])[0], other.run(op, [x])[0])

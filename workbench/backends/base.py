@@ -126,6 +126,11 @@ class Backend(ABC):
     @abstractmethod
     def open_queue(self, threads: int) -> Queue: ...
 
+    def take_compile_seconds(self) -> float:
+        """The time spent compiling or loading kernels since this was last asked."""
+        seconds, self.compile_seconds = self.compile_seconds, 0.0
+        return seconds
+
     def used_bytes(self) -> int | None:
         """The device memory that the system charges to this process, if it says."""
         return None

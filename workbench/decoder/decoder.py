@@ -13,7 +13,6 @@ import numpy as np
 
 from ..backends.cpu.topology import default_threads
 from ..backends.lowering import MAX_TOKENS
-from ..device_names import CPU
 from ..errors import ContextFullError, WorkbenchError, WorkbenchWarning, whole_number
 from ..placement import Placement
 from ..profile import timers
@@ -74,7 +73,10 @@ class Decoder:
         self._engine = Engine(self.schedule, mode == "eager", self.threads, budget)
         residences = self._engine.residences.values()
         self.buffers: list[Buffer] = self.schedule.buffers() + [b for home in residences for b in home.runtime]
-        self.upload_seconds = sum(home.upload_seconds for home in residences if home.device != CPU)
+        # What opening cost: compiling, uploading, and the weight cache's hits and misses.
+        self.startup: dict[str, float] = {
+            name: sum(home.startup[name] for home in residences) for name in next(iter(residences)).startup
+        }
 
     @property
     def position(self) -> int:

@@ -34,13 +34,20 @@ class Residence:
         self.runner = Runner(backend, threads)
         try:
             self.runtime: list[Buffer] = []
-            if device != CPU:
-                missing = sum(tensor.nbytes for tensor in tensors if tensor not in backend.weights)
-                self._check_room(missing + offsets[-1], vram)
+            on_gpu = device != CPU
+            missing = [tensor.nbytes for tensor in tensors if on_gpu and tensor not in backend.weights]
+            if on_gpu:
+                self._check_room(sum(missing) + offsets[-1], vram)
             self.block = backend.allocate(offsets[-1])  # activations first
             started = time.perf_counter()
             self.weights = self.runner.acquire(tensors)
-            self.upload_seconds = time.perf_counter() - started
+            self.startup = {
+                "compile_s": backend.take_compile_seconds(),
+                "upload_s": (time.perf_counter() - started) * on_gpu,
+                "upload_bytes": sum(missing),
+                "weight_cache_hits": (len(tensors) - len(missing)) * on_gpu,
+                "weight_cache_misses": len(missing),
+            }
         except BaseException:
             self.close()
             raise

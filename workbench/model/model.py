@@ -6,6 +6,8 @@ from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from ..display import facts_html
 from ..tokenizer import Tokenizer, read_tokenizer
 from ..units import format_size
@@ -58,6 +60,11 @@ class Model:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @property
+    def mapped_files(self) -> list[np.ndarray]:
+        """The bytes of each shard."""
+        return [np.frombuffer(shard.data, np.uint8) for shard in self._shards]
+
+    @property
     def parameters(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
 
@@ -69,6 +76,9 @@ class Model:
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
             digest.update(tensor.data[:_FINGERPRINT_SAMPLE].tobytes())
         return digest.hexdigest()[:16]
+
+    def __reduce__(self) -> tuple[type, tuple[Path, str]]:
+        return Model, (self.path.absolute(), self.name)
 
     def _facts(self) -> dict[str, str]:
         sizes: Counter[str] = Counter()

@@ -13,7 +13,20 @@ from ..backends.base import HostBlock
 from ..device_names import CPU
 from ..errors import WorkbenchError, whole_number
 from ..model import Tensor
-from ..opset import Attention, Embed, KVSpec, Linear, Map, Norm, Projection, RMSNorm, Rope, Rotation, Softmax, Value
+from ..opset import (
+    Attention,
+    Embed,
+    KVSpec,
+    Linear,
+    Map,
+    Norm,
+    Projection,
+    RMSNorm,
+    Rope,
+    Rotation,
+    Softmax,
+    Value,
+)
 from . import dispatch
 from .activation import Activation
 from .dispatch import Operand, Weight, activation, run, vector
@@ -49,7 +62,11 @@ def linear(x: Operand, weight: Weight, bias: Weight | None = None, device: str |
     _require(fits, "linear", f"x {x.shape} does not fit weight {matrix.shape}, which must be [out, in]")
     if offset:
         _require(offset.size == matrix.rows, "linear", f"bias {offset.shape} does not fit weight {matrix.shape}")
-    op = Linear(inputs=_values(matrix.columns), outputs=_values(matrix.rows), projections=(Projection(matrix, offset),))
+    op = Linear(
+        inputs=_values(matrix.columns),
+        outputs=_values(matrix.rows),
+        projections=(Projection(matrix, offset),),
+    )
     return run(op, [x], (*x.shape[:-1], matrix.rows), x.size // matrix.columns, device)
 
 
@@ -116,7 +133,11 @@ def attention(
     _require(len(q.shape) == len(k.shape) == len(v.shape) == 3, "attention", f"{shapes} must each have 3 axes")
     (tokens, heads, size), kv_heads, start = q.shape, k.shape[1], whole_number("start", start, least=0)
     fits = k.shape == (start + tokens, kv_heads, size) and v.shape[:2] == k.shape[:2] and heads % kv_heads == 0
-    _require(fits, "attention", f"{shapes} do not fit: k and v need {start + tokens} positions, and heads that divide q's")
+    _require(
+        fits,
+        "attention",
+        f"{shapes} do not fit: k and v need {start + tokens} positions, and heads that divide q's",
+    )
     value_size = v.shape[2]
     op = Attention(
         inputs=_values(heads * size, kv_heads * size, kv_heads * value_size),

@@ -85,8 +85,8 @@ class Placement:
     def notes(self, model: Model) -> list[str]:
         """What this placement does to `model` that its flags do not make obvious."""
         notes = []
-        blocks = model.config.blocks
-        if self.gpu_layers == blocks:
+        blocks = model.metadata.get(f"{model.architecture}.block_count")
+        if type(blocks) is int and self.gpu_layers == blocks:
             notes.append(f"-ngl {blocks} counts the head, so block 0 stays on the CPU; -ngl {blocks + 1} is all")
         for rule, names in self.matches(model.tensors):
             if names:
@@ -113,9 +113,7 @@ class Placement:
         layers = {None: "the head and every block", 0: "nothing", 1: "the head"}
         facts = {
             "llama.cpp flags": shlex.join(self.flags),
-            f"on {self.gpu}": layers.get(
-                self.gpu_layers, f"the head and the last {(self.gpu_layers or 0) - 1} blocks"
-            ),
+            f"on {self.gpu}": layers.get(self.gpu_layers, f"the head and the last {(self.gpu_layers or 0) - 1} blocks"),
             "KV cache": "on the CPU" if self.kv_on_cpu else "with its block",
             **{f"then, on {rule.device} ({n})": rule.pattern for n, rule in enumerate(self.rules, 1)},
         }

@@ -98,7 +98,9 @@ def _add_up(rows: pd.DataFrame, keys: list[str], sums: list[str]) -> pd.DataFram
     groups = rows.groupby(keys, dropna=False, sort=False)
     table = groups[sums].sum()
     table.insert(0, "calls", groups.size())
-    table["gb_per_s"] = (table["bytes"] / table["total_us"].where(table["total_us"] > 0) / 1e3).where(table["bytes"] > 0)
+    table["gb_per_s"] = (table["bytes"] / table["total_us"].where(table["total_us"] > 0) / 1e3).where(
+        table["bytes"] > 0
+    )
     return table.reset_index()
 
 

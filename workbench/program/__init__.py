@@ -19,7 +19,6 @@ ARCHITECTURES: dict[str, Callable[[Builder], Program]] = {
 def build_program(model: Model) -> Program:
     if model.architecture not in ARCHITECTURES:
         raise UnsupportedError(
-            f"{model.name}: architecture {model.architecture!r} is not supported; "
-            f"{', '.join(ARCHITECTURES)} are"
+            f"{model.name}: architecture {model.architecture!r} is not supported; {', '.join(ARCHITECTURES)} are"
         )
     return ARCHITECTURES[model.architecture](Builder(model))

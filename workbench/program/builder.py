@@ -34,8 +34,7 @@ class Program:
 def check_weight_type(tensor: Tensor) -> None:
     if tensor.dtype not in WEIGHT_TYPES:
         raise UnsupportedError(
-            f"tensor {tensor.name} has type {tensor.dtype}, which is not supported; "
-            f"{', '.join(WEIGHT_TYPES)} are"
+            f"tensor {tensor.name} has type {tensor.dtype}, which is not supported; {', '.join(WEIGHT_TYPES)} are"
         )
 
 

@@ -18,11 +18,17 @@ def vocabulary_metadata(tokenizer: Json, settings: Json, config: Json) -> Json:
         raise UnsupportedError(f"a {model['type']} tokenizer cannot be imported; BPE can")
     uses_byte_pieces = bool(model.get("byte_fallback"))
     entries = {
-        index: (piece, TokenType.BYTE if uses_byte_pieces and BYTE_PIECE.fullmatch(piece) else TokenType.NORMAL)
+        index: (
+            piece,
+            TokenType.BYTE if uses_byte_pieces and BYTE_PIECE.fullmatch(piece) else TokenType.NORMAL,
+        )
         for piece, index in model["vocab"].items()
     }
     for added in tokenizer.get("added_tokens", []):
-        entries[added["id"]] = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        entries[added["id"]] = (
+            added["content"],
+            TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED,
+        )
     table = [entries.get(n, (f"[PAD{n}]", TokenType.UNUSED)) for n in range(config["vocab_size"])]
     pieces = [piece for piece, _ in table]
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]

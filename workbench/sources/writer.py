@@ -33,9 +33,7 @@ def write_gguf(
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     for tensor in tensors:
-        writer.add_tensor_info(
-            tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, ggml_type(tensor.dtype)
-        )
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, ggml_type(tensor.dtype))
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

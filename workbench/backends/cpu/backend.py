@@ -69,7 +69,7 @@ class CpuQueue(Queue):
     def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
         calls = [item for item in work if isinstance(item, Call)]
         assert len(calls) == len(work), "the host needs no copies"
-        native = (_NativeCall * len(calls))(*((call.kernel, ctypes.addressof(call.args)) for call in calls))
+        native = (_NativeCall * len(calls))(*(_NativeCall(c.kernel, ctypes.addressof(c.args)) for c in calls))
         # Long batches return to Python after each call, so that Ctrl-C is noticed.
         pieces = [(0, len(calls))] if repeated else [(index, 1) for index in range(len(calls))]
 

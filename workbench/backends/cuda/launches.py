@@ -84,7 +84,7 @@ def _matvec(call: Call, chip: Chip) -> Launch:
             f"rows of {a.columns} weights need {format_size(shared)} of shared memory, and this GPU has "
             f"{format_size(chip.shared_bytes)}; place them on the CPU"
         )
-    blocks = min(ceil_div(chip.sm_count * sources.MATVEC_BLOCKS_PER_SM, a.tokens), ceil_div(_row_sets(a, 2), 4))
+    blocks = min(ceil_div(chip.sm_count, a.tokens), ceil_div(_row_sets(a, 2), 4))
     return Launch(kernel, a, (blocks, a.tokens), kernel.threads, shared)
 
 

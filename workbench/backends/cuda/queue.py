@@ -57,7 +57,11 @@ class CudaQueue(Queue):
             if first_stamp is not None:
                 start, end = first_stamp + 2 * index, first_stamp + 2 * index + 1
             if isinstance(item, Copy):
-                steps += [*self._stamp(start), partial(backend.copy, item, self._stream.ptr), *self._stamp(end)]
+                steps += [
+                    *self._stamp(start),
+                    partial(backend.copy, item, self._stream.ptr),
+                    *self._stamp(end),
+                ]
                 dependent = False
             for launch in plan:
                 steps.append(self._bind(launch, start, end, dependent))

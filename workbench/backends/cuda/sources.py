@@ -9,10 +9,9 @@ from ..args import ARGS_PATH, Header
 
 KERNELS = Path(__file__).with_name("kernels")
 FRAME = Header(KERNELS / "frame.h")
-OPTIONS = ("-std=c++17",)
+OPTIONS = ("-std=c++17", "-default-device")
 
 MATVEC_THREADS = 512
-MATVEC_BLOCKS_PER_SM = 2
 MATMUL_THREADS = 256
 PREFILL_ATTENTION_THREADS = 128
 MAX_THREADS = 1024
@@ -27,12 +26,11 @@ class KernelSpec:
     function: str
     args: str
     threads: int = MAX_THREADS
-    blocks_per_sm: int = 1
 
     @property
     def entry(self) -> str:
         return (
-            f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.blocks_per_sm})\n'
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, 1)\n'
             f"{self.name}(const {self.args} args, const Frame frame) {{ {self.function}(args, frame); }}\n"
         )
 
@@ -62,8 +60,8 @@ def linear(kind: str, formats: tuple[str, ...], gated: bool) -> KernelSpec:
     """`kind` is matvec or matmul."""
     name = "_".join(("wb", kind, *["swiglu"] * gated, *formats))
     function = f"{kind}<{str(gated).lower()}, {', '.join(formats)}>"
-    bounds = (MATVEC_THREADS, MATVEC_BLOCKS_PER_SM) if kind == "matvec" else (MATMUL_THREADS, 1)
-    return KernelSpec(name, f"{kind}.cuh", function, "LinearArgs", *bounds)
+    threads = MATVEC_THREADS if kind == "matvec" else MATMUL_THREADS
+    return KernelSpec(name, f"{kind}.cuh", function, "LinearArgs", threads)
 
 
 def prefill_attention(head_size: int, value_size: int) -> KernelSpec:

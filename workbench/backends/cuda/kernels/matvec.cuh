@@ -7,15 +7,10 @@
 
 #include "formats.cuh"
 
-#ifndef MATVEC_THREADS
-#define MATVEC_THREADS 512
-#endif
-#ifndef MATVEC_PREFETCH
-#define MATVEC_PREFETCH 2560  // bytes of each first row that are requested before the input is ready
-#endif
-#ifndef MATVEC_UNROLL
-#define MATVEC_UNROLL 1
-#endif
+// One block per SM. With twice the warps each would get 64 registers, and Q6_K would spill.
+constexpr int MATVEC_THREADS = 512;
+constexpr int MATVEC_PREFETCH = 2560;  // bytes of each first row that are requested before the input is ready
+constexpr int GROUPS_IN_FLIGHT = 4;    // per lane and row
 
 // One token as x = scale * q, per group. The two halves of a group lie in separate arrays, and groups are
 // permuted, so that a warp's 16-byte reads meet no bank conflict in any format.
@@ -81,7 +76,7 @@ template <class F> DEVICE float dot_group(const Group &w, const uint4 (&x)[2], f
 // Adds this lane's share of two rows' dot products to `sums`.
 template <class F> DEVICE void dot_rows(const Row (&rows)[2], const Input &in, float (&sums)[2]) {
     if constexpr (!F::DENSE) {
-        constexpr int UNROLLED = MATVEC_UNROLL * 2 / F::GROUPS;
+        constexpr int UNROLLED = GROUPS_IN_FLIGHT / F::GROUPS;
 #pragma unroll UNROLLED
         for (int unit = lane_id(); unit < in.columns / (GROUP * F::GROUPS); unit += WARP) {
             __builtin_assume(unit >= 0);
@@ -94,7 +89,7 @@ template <class F> DEVICE void dot_rows(const Row (&rows)[2], const Input &in, f
             }
         }
     } else if (in.columns % 8 == 0) {
-#pragma unroll 2
+#pragma unroll 4
         for (int at = lane_id() * 8; at < in.columns; at += WARP * 8) {
             typename F::Raw raw[2] = {F::load(rows[0], at), F::load(rows[1], at)};
             float x[8], norm[8];

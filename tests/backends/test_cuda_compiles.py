@@ -1,0 +1,70 @@
+"""Every CUDA kernel compiles with NVRTC 12 for old and new GPUs. Needs no GPU."""
+
+import ctypes
+import importlib.metadata
+
+import numpy as np
+import pytest
+
+from workbench.backends.cuda import sources
+from workbench.backends.cuda.layout import device_order
+from workbench.program.builder import WEIGHT_TYPES
+
+from ..support import random_tensor
+
+FIXED = [value for value in vars(sources).values() if isinstance(value, sources.KernelSpec)]
+FAMILIES = {
+    "rows": FIXED + [sources.gather(dtype) for dtype in WEIGHT_TYPES],
+    "attention": [
+        *(sources.prefill_attention(*sizes) for sizes in [(128, 128), (22, 22), (96, 40)]),
+        *(sources.decode_attention(*sizes) for sizes in [(128, 128, 4), (22, 22, 1), (256, 256, 8)]),
+    ],
+    **{
+        kind: [
+            *(sources.linear(kind, (dtype,), False) for dtype in WEIGHT_TYPES),
+            sources.linear(kind, ("Q4_K", "Q4_K"), True),
+            sources.linear(kind, ("Q4_K", "Q5_0", "Q6_K"), False),
+        ]
+        for kind in ("matvec", "matmul")
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("NVRTC 12 is not installed; it comes with the dev extra")
+    paths = {file.name: str(file.locate()) for file in files}
+    ctypes.CDLL(next(path for name, path in paths.items() if name.startswith("libnvrtc-builtins.so")))
+    return ctypes.CDLL(paths["libnvrtc.so.12"])
+
+
+def output(nvrtc, program, what):
+    size = ctypes.c_size_t()
+    getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value + 1)
+    getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+    return buffer.raw
+
+
+@pytest.mark.parametrize("arch", ["sm_61", "sm_75", "sm_90", "sm_120"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_kernels_compile(nvrtc, family, arch):
+    program, specs = ctypes.c_void_p(), FAMILIES[family]
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), sources.source(*specs).encode(), b"kernels.cu", 0, None, None)
+    options = [option.encode() for option in (*sources.OPTIONS, f"-arch={arch}")]
+    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+    log, binary = output(nvrtc, program, "ProgramLog").decode(), output(nvrtc, program, "CUBIN")
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    assert status == 0, log
+    assert all(spec.name.encode() in binary for spec in specs)
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+def test_the_device_order_only_rearranges_bytes(dtype):
+    tensor = random_tensor(dtype, (5, 512), np.random.default_rng(0))
+    pieces = [np.ascontiguousarray(piece).view(np.uint8) for piece in device_order(tensor, 1000)]
+    assert max(map(len, pieces)) <= 1000
+    assert np.array_equal(np.sort(np.concatenate(pieces)), np.sort(tensor.data))

@@ -1,0 +1,68 @@
+"""Running a case's tokens through an open Decoder: to warm it up, to time it, and to profile it."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..decoder import Decoder
+from ..device_names import CPU
+from ..profile import Profile, timers
+from ..profile.tables import one_step, op_table, transfer_table
+from .cases import Case
+
+WARM_UP_SECONDS = 0.1  # at least: enough for a GPU to raise its clocks
+
+
+def timed_pass(decoder: Decoder, case: Case, ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each step's microseconds, a prompt being one step, and the decoder's buffer with the last logits."""
+    decoder.reset(case.depth)
+    clock, step = time.perf_counter_ns, decoder.step
+    if case.phase == "prefill":
+        marks = [clock()]
+        logits = decoder.prefill(ids, copy=False)
+        marks.append(clock())
+    else:
+        with timers.span("decode", "phase"):
+            marks = [clock()]
+            for token in ids:
+                logits = step(token, False)
+                marks.append(clock())
+    return np.diff(marks) / 1e3, logits
+
+
+def warm_up(decoder: Decoder, case: Case, ids: list[int]) -> float:
+    """Meet every shape that the case will, and return the seconds that the first pass took."""
+    count = 2 if case.phase == "decode" else decoder.batch + (len(ids) - 1) % decoder.batch + 1
+    started = time.perf_counter()
+    timed_pass(decoder, case, ids[:count])
+    first = time.perf_counter() - started
+    while time.perf_counter() - started < WARM_UP_SECONDS + (first if case.phase == "decode" else 0):
+        timed_pass(decoder, case, ids[:count])
+    return first
+
+
+@dataclass(frozen=True)
+class ProfiledPass:
+    profile: Profile
+    wall_us: float
+
+    @classmethod
+    def take(cls, decoder: Decoder, case: Case, ids: list[int]) -> "ProfiledPass":
+        """The decoder must have been warmed up inside a `profile.record()` block."""
+        with timers.record() as profile:
+            steps, _ = timed_pass(decoder, case, ids)
+        return cls(profile, float(steps.sum()))
+
+    def rows(self, memory: pd.DataFrame) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+        """Columns of the runs table, and the run's rows in the others."""
+        records = self.profile.records()
+        transfers = transfer_table(records)
+        run = {"profiled_us": self.wall_us, "vram_peak_bytes": memory["bytes"][memory["device"] != CPU].sum()}
+        for direction in ("h2d", "d2h"):
+            moved = transfers[transfers["direction"] == direction]
+            run |= {f"{direction}_count": moved["count"].sum(), f"{direction}_bytes": moved["bytes"].sum()}
+        ops = op_table(records, self.profile.tick_ns)
+        return run, {"ops": ops, "transfers": transfers, "memory": memory, "records": one_step(records)}

@@ -1,0 +1,152 @@
+"""`wb.bench`: measures every case, placements in turns, saving rows as they finish."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..device_names import CPU
+from ..errors import WorkbenchError, WorkbenchWarning, whole_number
+from ..placement import Placement
+from ..progress import Advance, notice, progress_bar
+from ..results import Results
+from ..results.folder import holds_results
+from ..results.schema import CASE, conform
+from ..sources import Source
+from .cases import Case, Counts, make_cases
+from .conditions import describe_machine, versions
+from .own_trial import OwnTrial, Shared
+from .peer_trial import PeerTrial, find_llama_bench
+from .trial import ROUNDS, Effort, Trial
+
+
+def bench(
+    model: Source | Iterable[Source],
+    placements: Placement | str | Iterable[Placement | str] | None = None,
+    prompt: Counts = 512,
+    tokens: Counts = 128,
+    depth: Counts = 0,
+    context: int | None = None,
+    batch: Counts = 512,
+    vram: int | str | None = None,
+    threads: Counts | None = None,
+    repeats: int | None = None,
+    mode: str = "replay",
+    *,
+    time_limit: float = 10.0,
+    depth_fill: str = "random",
+    llama_bench: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Results:
+    """Time and profile the prefill of `prompt` tokens and the decode of `tokens`, at each depth.
+
+    Every argument that takes a count, and `model`, also takes a list to sweep over. `placements` defaults
+    to the CPU, half the blocks on the GPU, and the GPU. Without `repeats`, a case repeats until its noise
+    settles or it has used `time_limit` seconds. A case that cannot run becomes a row with the reason.
+    With `llama_bench`, the path of that program, llama.cpp runs each case too. With `out`, rows are saved
+    as they finish, and cases that the folder already holds are not measured again.
+    """
+    effort = Effort(None if repeats is None else whole_number("repeats", repeats), time_limit)
+    if not (isinstance(time_limit, int | float) and time_limit > 0):
+        raise WorkbenchError(f"time_limit must be a positive number of seconds, not {time_limit!r}")
+    peer = None if llama_bench is None else find_llama_bench(llama_bench)
+    cases = make_cases(model, placements, prompt, tokens, depth, context, batch, vram, threads, mode, depth_fill)
+    if mode == "eager" and len({case.placement for case in cases}) > 1:
+        message = "eager mode is bound by launch cost, so it can rank placements wrongly; rank them in replay mode"
+        warnings.warn(message, WorkbenchWarning, stacklevel=2)
+    for placement, loaded in dict.fromkeys((case.placement, case.model) for case in cases) if progress else ():
+        for note in placement.notes(loaded):
+            notice(note)
+    machine, meta = describe(cases)
+    meta["method"] = {
+        "repeats": repeats,
+        "time_limit_s": time_limit,
+        "rounds": ROUNDS,
+        "tokens": "seeded random ids",
+    }
+    groups = _trials(cases, effort, peer, machine)
+
+    folder = None if out is None else Path(out).expanduser()
+    parts = [Results(meta=meta)]
+    if folder:
+        parts.insert(0, _resume(folder, groups))
+        Results.concat(parts).save(folder)  # a folder that cannot be written is found out now
+    with progress_bar(ROUNDS * sum(map(len, groups)), progress) as advance:
+        for index, trials in enumerate(groups):
+            _measure_in_turns(trials, advance)
+            parts += [Results(trial.finish()) for trial in trials]
+            groups[index] = []  # frees the profiles and the snapshot
+            if folder and trials:
+                parts = [Results.concat(parts)]
+                parts[0].save(folder)
+    return Results.concat(parts)
+
+
+def describe(cases: list[Case]) -> tuple[str, dict[str, Any]]:
+    """The machine's name, and what meta.json says of the machine, the models and the software."""
+    gpus = {case.placement.gpu for case in cases if case.placement.gpu_layers != 0}
+    gpus |= {rule.device for case in cases for rule in case.placement.rules}
+    machine, hardware = describe_machine(sorted(gpus - {CPU}))
+    models = {
+        model.name: {
+            "fingerprint": model.fingerprint,
+            "architecture": model.architecture,
+            "bytes": model.nbytes,
+            "parameters": model.parameters,
+            "random_weights": model.is_random,
+        }
+        for model in dict.fromkeys(case.model for case in cases)
+    }
+    return machine, {
+        "date": str(date.today()),
+        "hardware": {machine: hardware},
+        "models": models,
+        "versions": versions(),
+    }
+
+
+def _trials(cases: list[Case], effort: Effort, peer: str | None, machine: str) -> list[list[Trial]]:
+    groups: dict[object, tuple[Shared, list[Trial]]] = {}
+    for case in cases:
+        shared, trials = groups.setdefault(case.work, (Shared(), []))
+        for trial in [OwnTrial(case, effort, shared), *([PeerTrial(case, effort, peer)] if peer else [])]:
+            trial.run["machine"] = machine
+            trials.append(trial)
+    return [trials for _, trials in groups.values()]
+
+
+def _case_keys(runs: pd.DataFrame) -> list[tuple[str, ...]]:
+    return [tuple(map(str, row)) for row in runs[CASE].astype(object).itertuples(index=False)]
+
+
+def _resume(folder: Path, groups: list[list[Trial]]) -> Results:
+    """What the folder holds, less the failures to be tried again. Its finished cases leave `groups`."""
+    if not holds_results(folder):
+        return Results()
+    earlier = Results.load(folder)
+    held = list(zip(_case_keys(earlier.runs), earlier.runs["run_id"], earlier.runs["status"] == "ok", strict=True))
+    done = {key for key, _, ok in held if ok}
+    asked: set[tuple[str, ...]] = set()
+    for trials in groups:
+        keys = _case_keys(conform("runs", pd.DataFrame([trial.run for trial in trials])))
+        asked.update(keys)
+        trials[:] = [trial for trial, key in zip(trials, keys, strict=True) if key not in done]
+    if reused := len(asked & done):
+        notice(f"{folder} already holds {reused} of these {len(asked)} runs; they are kept, not measured again")
+    return earlier.select(run_id=[run_id for key, run_id, ok in held if ok or key not in asked])
+
+
+def _measure_in_turns(trials: list[Trial], advance: Advance) -> None:
+    """Each round visits every trial, so a drift in the machine's speed touches them all alike."""
+    while active := [trial for trial in trials if trial.repeats_wanted()]:
+        for trial in active:
+            title = f"{trial.run['engine']}, {trial.case} (round {trial.rounds + 1})".removeprefix("workbench, ")
+            advance(title, 0)
+            trial.visit()
+            left = max(ROUNDS - trial.rounds + 1, 0)
+            advance(title, min(left, 1) if trial.repeats_wanted() else left)

@@ -1,0 +1,20 @@
+"""The `workbench` command. Results go to standard output; progress and warnings to standard error."""
+
+import sys
+import warnings
+
+from ..errors import WorkbenchError
+from ..progress import notice
+from .commands import app
+
+ERROR_STATUS = 2  # 1 is `compare` finding a regression
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: notice(f"warning: {message}")
+        try:
+            app(prog_name="workbench")
+        except WorkbenchError as error:
+            notice(f"error: {error}")
+            sys.exit(ERROR_STATUS)

@@ -1,0 +1,58 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ..errors import WorkbenchError
+from ..model import Model
+from ..sources import load, load_default
+
+_SOURCES = "A GGUF path, hf:OWNER/REPO[/FILE or :QUANT], or random:SHAPE:QUANT."
+_PLACEMENT = "cpu, gpu, or llama.cpp flags in quotes, such as '-ngl 16'."
+
+
+def _counts(text: str) -> Any:
+    return Option(metavar="N,...", help=text)
+
+
+OneModel = Annotated[str, Argument(metavar="MODEL", help=_SOURCES)]
+Models = Annotated[
+    list[str] | None, Argument(metavar="[MODEL]...", help=f"{_SOURCES} By default, SmolLM2-135M-Instruct.")
+]
+OnePlacement = Annotated[str, Option("--placement", "-p", metavar="P", help=_PLACEMENT)]
+Placements = Annotated[
+    list[str] | None,
+    Option(
+        "--placement",
+        "-p",
+        metavar="P",
+        help=f"{_PLACEMENT} Repeat it to compare. By default cpu, half and gpu.",
+    ),
+]
+Prompt = Annotated[str, _counts("Prompt lengths to prefill; 0 skips prefill.")]
+Tokens = Annotated[str, _counts("Tokens to decode; 0 skips decode.")]
+Depth = Annotated[str, _counts("Tokens already in the KV cache.")]
+Batch = Annotated[str, _counts("Prefill chunk (llama.cpp's -ub).")]
+Threads = Annotated[str | None, _counts("CPU threads. By default the usable physical cores.")]
+Context = Annotated[int | None, Option(metavar="N", help="KV cache size. By default what the run needs.")]
+Mode = Annotated[str, Option(metavar="M", help="replay (fused, full speed) or eager (one call per op).")]
+Vram = Annotated[str | None, Option(metavar="SIZE", help="Cap on GPU memory, the CUDA context included, such as 8GiB.")]
+DepthFill = Annotated[str, Option(metavar="HOW", help="Reach a depth with random caches, or by a real prefill.")]
+Folder = Annotated[Path, Argument(help="A result folder, or llama-bench's CSV or JSON.")]
+
+
+def counts(**options: str | None) -> dict[str, Any]:
+    """Each option's comma-separated numbers as a list."""
+    parsed = {}
+    for name, text in options.items():
+        try:
+            parsed[name] = None if text is None else [int(part) for part in text.split(",")]
+        except ValueError:
+            raise WorkbenchError(f"--{name} takes whole numbers separated by commas, not {text!r}") from None
+    return parsed
+
+
+def load_models(sources: list[str] | None) -> list[Model]:
+    return [load(source) for source in sources] if sources else [load_default()]

@@ -1,0 +1,13 @@
+"""Plots. Each takes a DataFrame and an optional `ax`, and returns the axes.
+
+Those with a `phase` draw decode unless the frame holds only prefill.
+"""
+
+from .ops import layer_heatmap, roofline, time_by_op
+from .placements import account, depth_curves, throughput, transfers, vram
+from .tokens import timeline
+
+__all__ = [
+    "account", "depth_curves", "layer_heatmap", "roofline", "throughput", "time_by_op", "timeline", "transfers",
+    "vram",
+]  # fmt: skip

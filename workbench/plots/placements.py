@@ -1,0 +1,109 @@
+"""Plots with a bar or a line for each placement."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from ..results.analysis import case_names, measured
+from ..results.formatting import figure
+from ..results.llama_bench import ENGINE as PEER
+from .style import COLOURS, axes_for, bar_axes, finish, label_ends, legend, one_phase, plain, stack
+
+_MIB = 2**20
+
+
+def _colour(placement: str) -> str:
+    return COLOURS[{"cpu": "CPU", "gpu": "GPU"}.get(placement, "mixed")]
+
+
+def _subject(runs: pd.DataFrame) -> str:
+    return f", {runs['model'].iloc[0]}" if runs["model"].nunique() == 1 else ""
+
+
+def throughput(runs: pd.DataFrame, phase: str | None = None, ax: Axes | None = None) -> Axes:
+    """Tokens per second from `results.runs`, with the noise as whiskers. Runs that are missing say why."""
+    runs, phase = one_phase(runs, phase)
+    ax = bar_axes(ax, case_names(runs))
+    speed = runs["tokens_per_s"].fillna(0)
+    noise = (speed * runs["noise_pct"] / 100).fillna(0)
+    bars = ax.barh(range(len(runs)), speed, 0.68, color=[_colour(p) for p in runs["placement"]])
+    for bar, engine in zip(bars, runs["engine"], strict=True):
+        bar.set_alpha(0.45 if engine == PEER else 1)
+    ax.errorbar(speed, range(len(runs)), xerr=noise, fmt="none", ecolor="#333333", elinewidth=1)
+    labels = [figure(v) if s == "ok" else s.replace("_", " ") for v, s in zip(speed, runs["status"], strict=True)]
+    label_ends(ax, speed + noise, labels)
+    return finish(ax, f"{phase.capitalize()} speed{_subject(runs)}", "tokens per second")
+
+
+def depth_curves(runs: pd.DataFrame, phase: str | None = None, ax: Axes | None = None) -> Axes:
+    """Tokens per second over depth, from `results.runs`."""
+    runs, phase = one_phase(runs[runs["status"] == "ok"], phase)
+    ax = axes_for(ax, 3.6)
+    for index, (name, line) in enumerate(runs.groupby(case_names(runs, without=("depth",)), sort=False)):
+        line = line.sort_values("depth")
+        style: dict[str, Any] = {
+            "marker": "osD^vP"[index % 6],
+            "linestyle": "--" if line["engine"].iloc[0] == PEER else "-",
+        }
+        ax.plot(
+            line["depth"],
+            line["tokens_per_s"],
+            color=_colour(line["placement"].iloc[0]),
+            label=plain(name),
+            **style,
+        )
+    if runs["tokens_per_s"].max() > 8 * runs["tokens_per_s"].min():
+        ax.set_yscale("log")
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        ax.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        ax.set_ylim(0, runs["tokens_per_s"].max() * 1.08)
+    ax.grid(color="#E6E6E6")
+    legend(ax)
+    return finish(
+        ax,
+        f"{phase.capitalize()} speed over depth{_subject(runs)}",
+        "depth (tokens in the cache)",
+        "tokens per second",
+    )
+
+
+def transfers(runs: pd.DataFrame, phase: str | None = None, ax: Axes | None = None) -> Axes:
+    """Bytes and copies per token between host and GPU, from `results.runs`."""
+    runs, phase = one_phase(measured(runs[runs["h2d_count"].notna()]), phase)
+    counts = (runs["h2d_count"] + runs["d2h_count"]) / runs["tokens"]
+    ax = bar_axes(ax, [f"{case} ({count:.3g} copies)" for case, count in zip(runs["case"], counts, strict=True)])
+    up, down = (runs[f"{direction}_bytes"] / runs["tokens"] / 1024 for direction in ("h2d", "d2h"))
+    stack(ax, {"host to GPU": (up, COLOURS["transfer"]), "GPU to host": (down, "#F3C58C")})
+    return finish(ax, f"Transfers in {phase}", "KiB per token")
+
+
+def vram(table: pd.DataFrame, phase: str | None = None, ax: Axes | None = None) -> Axes:
+    """GPU memory by kind, from `results.vram()`."""
+    table, phase = one_phase(table, phase)
+    ax = bar_axes(ax, table["case"])
+    kinds = {
+        "weight": ("weights", COLOURS["GPU"]), "kv": ("KV cache", "#A5D193"), "state": ("state", "#2E6B1E"),
+        "scratch": ("scratch", "#D9C85A"), "runtime": ("CUDA runtime", COLOURS["overhead"]),
+    }  # fmt: skip
+    stack(ax, {name: (table[f"{kind}_bytes"] / _MIB, colour) for kind, (name, colour) in kinds.items()})
+    return finish(ax, f"VRAM in {phase}", "MiB")
+
+
+def account(table: pd.DataFrame, phase: str | None = None, ax: Axes | None = None) -> Axes:
+    """The shares of a token's time, from `results.account()`."""
+    table, phase = one_phase(table, phase)
+    parts = {
+        "cpu_compute_us": ("CPU compute", COLOURS["CPU"]), "gpu_compute_us": ("GPU compute", COLOURS["GPU"]),
+        "transfers_us": ("transfers", COLOURS["transfer"]), "waiting_us": ("waiting", COLOURS["overhead"]),
+        "host_overhead_us": ("host overhead", "#555555"), "sampling_us": ("sampling", "#A678C2"),
+    }  # fmt: skip
+    total = table[list(parts)].sum(axis=1)
+    ax = bar_axes(ax, table["case"])
+    shares = {name: (100 * table[column] / total, colour) for column, (name, colour) in parts.items()}
+    stack(ax, shares, labels=[f"{figure(us / 1e3)} ms" for us in total])
+    ax.set_xticks(range(0, 101, 20))
+    return finish(ax, f"Where a {phase} token's time goes", "share of the token (%)")

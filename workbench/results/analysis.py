@@ -1,0 +1,141 @@
+"""Questions asked of the result tables. Each answer has a `case` column that names the run."""
+
+import pandas as pd
+
+from ..device_names import CPU, device_kind
+from .llama_bench import ENGINE as PEER
+
+ACCOUNT_PARTS = [
+    "cpu_compute_us",
+    "gpu_compute_us",
+    "transfers_us",
+    "waiting_us",
+    "host_overhead_us",
+    "sampling_us",
+]
+_AXES = {
+    "machine": "{}", "engine": "{}", "model": "{}", "placement": "{}", "mode": "{}", "depth": "depth {}",
+    "tokens": "{} tokens", "threads": "{} threads", "batch": "batch {}",
+}  # fmt: skip
+
+
+def case_names(runs: pd.DataFrame, without: tuple[str, ...] = ()) -> pd.Series:
+    """The placement, and whatever else tells a run from the others of its phase."""
+    names = pd.Series("", index=runs.index, dtype=object)
+    for _, phase in runs.groupby("phase"):
+        shown = [a for a in _AXES if a not in without and (a == "placement" or phase[a].dropna().nunique() > 1)]
+        if "engine" in shown and phase.groupby("engine")["mode"].nunique().max() == 1:
+            shown = [axis for axis in shown if axis != "mode"]
+        for index, run in phase.iterrows():
+            names[index] = ", ".join(_AXES[axis].format(run[axis]) for axis in shown if run[axis] != "")
+    return names
+
+
+def measured(runs: pd.DataFrame) -> pd.DataFrame:
+    """The runs that succeeded, named. Runs that would share a name are numbered."""
+    ok = runs[runs["status"] == "ok"]
+    ok = ok.assign(case=case_names(ok))
+    twins = ok.groupby(["phase", "case"])["case"]
+    numbered = ok["case"] + " (" + (twins.cumcount() + 1).astype(str).astype(object) + ")"
+    return ok.assign(case=ok["case"].where(twins.transform("size") == 1, numbered))
+
+
+def _with_runs(table: pd.DataFrame, runs: pd.DataFrame, *extra: str) -> pd.DataFrame:
+    return measured(runs)[["run_id", "case", "phase", "tokens", *extra]].merge(table, on="run_id")
+
+
+def summary(runs: pd.DataFrame) -> pd.DataFrame:
+    """The headline figures, a row per run."""
+    table = pd.DataFrame(
+        {
+            "case": case_names(runs),
+            "phase": runs["phase"],
+            "tokens_per_s": runs["tokens_per_s"],
+            "noise_pct": runs["noise_pct"],
+            "copies_per_token": (runs["h2d_count"] + runs["d2h_count"]) / runs["tokens"],
+            "copied_kib_per_token": (runs["h2d_bytes"] + runs["d2h_bytes"]) / runs["tokens"] / 1024,
+            "vram_mib": runs["vram_peak_bytes"] / 2**20,
+            "status": runs["status"],
+        }
+    )
+    return table.astype(dict.fromkeys(table.columns[2:-1], float))
+
+
+def time_by_op(runs: pd.DataFrame, ops: pd.DataFrame, transfers: pd.DataFrame) -> pd.DataFrame:
+    """Exposed time per token of each kind of op, over all layers, with transfers and overheads."""
+    is_overhead = ops["role"] == "overhead"
+    where = ops["device"].map(device_kind).where(~is_overhead, "overhead")
+    work = ops.assign(where=where, role=ops["role"].where(~is_overhead, ops["op"]))
+    copies = transfers.assign(where="transfer", op="Transfer", calls=transfers["count"])
+    copies["role"] = copies["kind"] + " " + copies["direction"]
+    rows = _with_runs(pd.concat([part for part in (work, copies) if len(part)] or [work]), runs)
+    keys = ["run_id", "case", "phase", "tokens", "where", "role", "op"]
+    table = rows.groupby(keys, sort=False)[["calls", "total_us", "exposed_us", "bytes"]].sum().reset_index()
+    table["us_per_token"] = table["exposed_us"] / table["tokens"]
+    table["share_pct"] = 100 * table["exposed_us"] / table.groupby("run_id")["exposed_us"].transform("sum")
+    table["gb_per_s"] = (table["bytes"] / table["total_us"] / 1e3).where(table["bytes"] > 0)
+    return table.drop(columns="tokens")
+
+
+def time_by_layer(runs: pd.DataFrame, ops: pd.DataFrame) -> pd.DataFrame:
+    """Exposed time per token of each op in each block."""
+    rows = _with_runs(ops[ops["layer"].notna()], runs)
+    rows["us_per_token"] = rows["exposed_us"] / rows["tokens"]
+    keys = ["run_id", "case", "phase", "layer", "role"]
+    return rows.groupby(keys, sort=False).agg({"device": "first", "us_per_token": "sum"}).reset_index()
+
+
+def account(runs: pd.DataFrame, ops: pd.DataFrame, transfers: pd.DataFrame) -> pd.DataFrame:
+    """Where a token's time goes. All parts but sampling, which is timed apart, add up to `wall_us`."""
+    rows = time_by_op(runs, ops, transfers)
+    parts = {"CPU": "cpu_compute_us", "GPU": "gpu_compute_us", "transfer": "transfers_us"}
+    overheads = rows["role"].map({"Gap": "waiting_us", "Wait": "waiting_us", "Host": "host_overhead_us"})
+    rows["part"] = rows["where"].map(parts).astype(object).where(rows["where"] != "overhead", overheads)
+    wide = rows.pivot_table("us_per_token", "run_id", "part", "sum").reindex(columns=ACCOUNT_PARTS[:-1]).fillna(0.0)
+    table = _with_runs(wide.reset_index(), runs, "sampling_us", "profiled_us")
+    table["wall_us"] = table["profiled_us"] / table["tokens"]
+    table["accounted_pct"] = 100 * table[ACCOUNT_PARTS[:-1]].sum(axis=1) / table["wall_us"]
+    return table[["run_id", "case", "phase", *ACCOUNT_PARTS, "wall_us", "accounted_pct"]]
+
+
+def roofline(runs: pd.DataFrame, ops: pd.DataFrame) -> pd.DataFrame:
+    """Each kind of op's GB/s against the bandwidth that its device reached on a plain read."""
+    keys = ["run_id", "device", "role", "op", "dtype"]
+    totals = ops[ops["bytes"] > 0].groupby(keys, sort=False)[["calls", "total_us", "bytes", "flops"]].sum()
+    table = _with_runs(totals.reset_index(), runs, "cpu_bandwidth_gb_per_s", "gpu_bandwidth_gb_per_s")
+    on_cpu, on_gpu = table.pop("cpu_bandwidth_gb_per_s"), table.pop("gpu_bandwidth_gb_per_s")
+    table["gb_per_s"] = table["bytes"] / table["total_us"] / 1e3
+    table["gflop_per_s"] = table["flops"] / table["total_us"] / 1e3
+    table["bandwidth_gb_per_s"] = on_cpu.where(table["device"] == CPU, on_gpu)
+    table["bandwidth_pct"] = 100 * table["gb_per_s"] / table["bandwidth_gb_per_s"]
+    return table.drop(columns="tokens")
+
+
+def vram(runs: pd.DataFrame, memory: pd.DataFrame) -> pd.DataFrame:
+    """GPU memory by kind, beside what NVML saw."""
+    kinds = ["weight", "kv", "state", "scratch", "runtime"]
+    wide = memory[memory["device"] != CPU].pivot_table("bytes", "run_id", "kind", "sum")
+    wide = wide.reindex(index=memory["run_id"].unique(), columns=kinds).fillna(0).astype("int64").add_suffix("_bytes")
+    table = _with_runs(wide.rename_axis("run_id").reset_index(), runs, "vram_peak_bytes", "vram_nvml_bytes")
+    return table[["run_id", "case", "phase", *wide.columns, "vram_peak_bytes", "vram_nvml_bytes"]]
+
+
+def against_peer(runs: pd.DataFrame, ops: pd.DataFrame) -> pd.DataFrame:
+    """Each run beside llama.cpp's of the same case and machine.
+
+    A decode's `bandwidth_pct` is the time its bytes would take at the measured bandwidths, over its time.
+    """
+    keys = ["machine", "model", "placement", "phase", "depth", "tokens", "threads", "batch"]
+    ok = runs[runs["status"] == "ok"]
+    own, peer = ok[ok["engine"] != PEER], ok[ok["engine"] == PEER]
+    figures = {"tokens_per_s": "peer_tokens_per_s", "noise_pct": "peer_noise_pct"}
+    table = own.assign(case=case_names(own)).merge(peer[[*keys, *figures]].rename(columns=figures), on=keys)
+    table["ratio"] = table["tokens_per_s"] / table["peer_tokens_per_s"]
+    limits = roofline(own, ops)
+    least_seconds = (limits["bytes"] / limits["bandwidth_gb_per_s"] / 1e9).groupby(limits["run_id"]).sum()
+    share = (100 * table["run_id"].map(least_seconds) / table["tokens"]).where(table["phase"] == "decode")
+    table["bandwidth_pct"], table["peer_bandwidth_pct"] = (
+        share * table["tokens_per_s"],
+        share * table["peer_tokens_per_s"],
+    )
+    return table[["case", "phase", *figures, *figures.values(), "ratio", "bandwidth_pct", "peer_bandwidth_pct"]]

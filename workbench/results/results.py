@@ -1,0 +1,156 @@
+"""Results: the tables of one or many benchmarks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..display import list_html
+from ..errors import WorkbenchError
+from ..profile.chrome_trace import write_chrome_trace
+from . import analysis
+from .folder import holds_results, read_folder, read_runs, write_folder
+from .formatting import printable, table_html, table_text
+from .llama_bench import read_llama_bench
+from .schema import COLUMNS, FORMAT_VERSION, conform
+
+PathLike = str | os.PathLike[str]
+
+
+class Results:
+    """Tidy tables joined by `run_id`. `samples` and `records` are the raw timings behind the others."""
+
+    def __init__(self, tables: Mapping[str, pd.DataFrame] | None = None, meta: Mapping[str, Any] | None = None) -> None:
+        given = tables or {}
+        self.runs, self.ops, self.transfers, self.memory, self.samples, self.records = (
+            conform(name, given.get(name)) for name in COLUMNS
+        )
+        self.meta: dict[str, Any] = {"format_version": FORMAT_VERSION, **(meta or {})}
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {name: getattr(self, name) for name in COLUMNS}
+
+    @classmethod
+    def load(cls, *paths: PathLike | Iterable[PathLike]) -> Results:
+        """Result folders and llama-bench files, from any machines, as one Results."""
+        flat = [p for given in paths for p in ([given] if isinstance(given, str | os.PathLike) else given)]
+        if not flat:
+            raise WorkbenchError("name at least one result folder or llama-bench file")
+        return cls.concat(cls._load_one(Path(path).expanduser()) for path in flat)
+
+    @classmethod
+    def _load_one(cls, path: Path) -> Results:
+        if not path.exists():
+            raise WorkbenchError(f"{path}: no such file or folder")
+        if path.is_dir() or path.name in ("runs.csv", "meta.json"):
+            return cls(*read_folder(path if path.is_dir() else path.parent))
+        runs, samples = read_llama_bench(path)
+        return cls({"runs": runs, "samples": samples})
+
+    @classmethod
+    def concat(cls, parts: Iterable[Results]) -> Results:
+        """A run that stands in several parts is kept once."""
+        pieces: dict[str, list[pd.DataFrame]] = {name: [] for name in COLUMNS}
+        meta: dict[str, Any] = {}
+        seen: set[str] = set()
+        for part in parts:
+            fresh = set(part.runs["run_id"]) - seen
+            seen |= fresh
+            for name, table in part.tables.items():
+                if len(rows := table[table["run_id"].isin(fresh)]):
+                    pieces[name].append(rows)
+            for key, value in part.meta.items():
+                meta[key] = {**meta.get(key, {}), **value} if isinstance(value, dict) else value
+        return cls({name: pd.concat(tables) for name, tables in pieces.items() if tables}, meta)
+
+    def save(self, folder: PathLike, overwrite: bool = False) -> Path:
+        """Write the tables as CSV. Without `overwrite`, a folder that would lose a measured run is refused."""
+        path = Path(folder).expanduser()
+        if holds_results(path) and not overwrite:
+            before = read_runs(path)
+            if lost := set(before["run_id"][before["status"] == "ok"]) - set(self.runs["run_id"]):
+                raise WorkbenchError(f"{path} holds {len(lost)} other runs; choose another folder, or overwrite=True")
+        write_folder(path, self.tables, self.meta)
+        return path
+
+    def select(self, **wanted: Any) -> Results:
+        """The runs whose columns have these values, or any value of a list: `select(phase="decode")`."""
+        runs = self.runs
+        for name, value in wanted.items():
+            if name not in runs:
+                raise WorkbenchError(f"runs have no column {name!r}")
+            runs = runs[runs[name].isin(value if isinstance(value, list | tuple | set) else [value])]
+        return Results({name: t[t["run_id"].isin(runs["run_id"])] for name, t in self.tables.items()}, self.meta)
+
+    def summary(self) -> pd.DataFrame:
+        return analysis.summary(self.runs)
+
+    def time_by_op(self) -> pd.DataFrame:
+        return analysis.time_by_op(self.runs, self.ops, self.transfers)
+
+    def time_by_layer(self) -> pd.DataFrame:
+        return analysis.time_by_layer(self.runs, self.ops)
+
+    def account(self) -> pd.DataFrame:
+        return analysis.account(self.runs, self.ops, self.transfers)
+
+    def roofline(self) -> pd.DataFrame:
+        return analysis.roofline(self.runs, self.ops)
+
+    def vram(self) -> pd.DataFrame:
+        return analysis.vram(self.runs, self.memory)
+
+    def against_peer(self) -> pd.DataFrame:
+        return analysis.against_peer(self.runs, self.ops)
+
+    def export_traces(self, folder: PathLike) -> list[Path]:
+        """Write each run's median token as RUN_ID.json, a Chrome trace that ui.perfetto.dev opens."""
+        runs = self.records.groupby("run_id", sort=False)
+        return [write_chrome_trace(records, Path(folder) / f"{run_id}.json") for run_id, records in runs]
+
+    def report(self, path: PathLike) -> Path:
+        """Write one HTML file with the tables and plots."""
+        from ..report import write_report
+
+        return write_report(self, Path(path).expanduser())
+
+    @property
+    def title(self) -> str:
+        machines = "; ".join(filter(None, self.runs["machine"].unique()))
+        return ", ".join(self.runs["model"].unique()) + (f" on {machines}" if machines else "")
+
+    @property
+    def failures(self) -> list[str]:
+        """Why runs have no figures."""
+        lines = [
+            f"{name}: {run.status.replace('_', ' ')}: {run.reason}" for name, run in self._named() if run.status != "ok"
+        ]
+        return list(dict.fromkeys(lines))
+
+    @property
+    def warnings(self) -> list[str]:
+        """What to doubt in the runs that have."""
+        random = ["Random weights: sizes and speed are real, text is not."] * int(self.runs["random_weights"].any())
+        return random + [f"{name}, {run.phase}: {run.warnings}" for name, run in self._named() if run.warnings]
+
+    @property
+    def notes(self) -> list[str]:
+        return self.failures + self.warnings
+
+    def _named(self) -> Iterable[tuple[str, Any]]:
+        return zip(analysis.case_names(self.runs), self.runs.itertuples(), strict=True)
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def __repr__(self) -> str:
+        return "\n".join([printable(self.title), table_text(self.summary()), *map(printable, self.notes)])
+
+    def _repr_html_(self) -> str:
+        return f"<p><b>{escape(self.title)}</b></p>{table_html(self.summary())}{list_html(self.notes)}"

@@ -1,0 +1,74 @@
+"""The columns of the result tables. docs/results.md says what each means."""
+
+import pandas as pd
+
+from ..profile.tables import RECORD_COLUMNS
+
+FORMAT_VERSION = 1
+
+# What a run was asked to do. Two runs that agree in these measure the same thing.
+CASE = [
+    "engine", "model", "fingerprint", "machine", "placement", "phase", "depth", "depth_fill", "context", "batch",
+    "kv_type", "tokens", "threads", "mode", "vram_budget_bytes",
+]  # fmt: skip
+
+COLUMNS = {
+    "runs": [
+        "run_id", "model", "placement", "phase", "depth", "context", "batch", "kv_type", "tokens", "threads",
+        "mode", "tokens_per_s", "noise_pct", "profiled_us", "h2d_count", "d2h_count", "h2d_bytes", "d2h_bytes",
+        "vram_peak_bytes", "status", "reason",
+        "engine", "machine", "fingerprint", "random_weights", "depth_fill", "repeats", "vram_nvml_bytes",
+        "vram_budget_bytes", "latency_p50_us", "latency_p95_us", "latency_p99_us", "first_token_us",
+        "sampled_tokens_per_s", "sampling_us", "load_s", "compile_s", "upload_s", "upload_bytes", "warmup_s",
+        "weight_cache_hits", "weight_cache_misses", "logits_nmse", "logits_kl", "cpu_bandwidth_gb_per_s",
+        "gpu_bandwidth_gb_per_s", "gpu_clock_mhz", "gpu_memory_clock_mhz", "gpu_temperature_c", "gpu_throttle",
+        "other_gpu_processes", "other_cpu_load_cores", "warnings", "text",
+    ],
+    "ops": [
+        "run_id", "op", "device", "layer", "tensor", "dtype", "calls", "total_us", "exposed_us", "bytes",
+        "gb_per_s", "role", "flops", "below_resolution",
+    ],
+    "transfers": ["run_id", "direction", "kind", "layer", "count", "bytes", "total_us", "exposed_us", "gb_per_s"],
+    "memory": ["run_id", "device", "kind", "layer", "name", "bytes"],
+    "samples": ["run_id", "round", "repeat", "step", "tokens", "wall_us"],
+    "records": ["run_id", *RECORD_COLUMNS],
+}  # fmt: skip
+
+_TEXT = {
+    "run_id", "model", "placement", "phase", "kv_type", "mode", "status", "reason", "engine", "machine",
+    "fingerprint", "depth_fill", "gpu_throttle", "warnings", "text", "op", "device", "tensor", "dtype", "role",
+    "direction", "kind", "name", "category", "track",
+}  # fmt: skip
+_BOOLEAN = {"random_weights", "below_resolution"}
+_INTEGER = {
+    "depth", "context", "batch", "tokens", "threads", "repeats", "layer", "calls", "count", "bytes", "flops",
+    "round", "repeat", "step", "copies", "other_gpu_processes",
+}  # fmt: skip
+
+
+def column_type(name: str) -> type:
+    if name in _TEXT:
+        return str
+    if name in _BOOLEAN:
+        return bool
+    return int if name in _INTEGER or name.endswith(("_bytes", "_count", "_hits", "_misses")) else float
+
+
+def conform(table: str, frame: pd.DataFrame | None = None) -> pd.DataFrame:
+    """`frame` with the table's columns first, in their types. Missing text is "", a missing number NA."""
+    frame = pd.DataFrame() if frame is None else frame
+    known = COLUMNS[table]
+    frame = frame.reindex(columns=known + [name for name in frame.columns if name not in known])
+    columns = {}
+    for name in known:
+        column, kind = frame[name], column_type(name)
+        if kind is str:
+            columns[name] = column.astype(object).where(column.notna(), "").astype(str)
+        elif kind is bool:
+            columns[name] = column.astype(object).where(column.notna(), False).astype(bool)
+        elif kind is int:
+            columns[name] = column.astype("Int64" if name == "layer" or column.isna().any() else "int64")
+        else:
+            column = column.astype(float)
+            columns[name] = column.round(3) if name.endswith("_us") else column.map("{:.7g}".format).astype(float)
+    return frame.assign(**columns).reset_index(drop=True)
