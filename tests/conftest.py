@@ -32,6 +32,13 @@ def pytest_runtest_setup(item):
         pytest.skip(gpu_problem())
 
 
+@pytest.fixture(autouse=True)
+def short_warm_up(monkeypatch):
+    monkeypatch.setattr("workbench.benchmark.passes.WARM_UP_SECONDS", 0)
+    monkeypatch.setattr("workbench.benchmark.bandwidth._LEAST_BYTES", 2**22)
+    monkeypatch.setattr("workbench.benchmark.bandwidth._MOST_BYTES", 2**24)
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     backend = StandInBackend()

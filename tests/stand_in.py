@@ -73,6 +73,9 @@ class StandInQueue(CpuQueue):
             steps.append(self._copier(item, stamp) if isinstance(item, Copy) else super().prepare([item], stamp, True))
         return lambda: self._waiting.extend(steps)
 
+    def prepare_in_range(self, *arguments):
+        return None
+
     def _copier(self, copy, stamp):
         def run():
             start = time.perf_counter_ns()

@@ -68,3 +68,7 @@ def rewrite(model, path, metadata=None, tensors=None):
     ]
     write_gguf(path, architecture, {key: value for key, value in values.items() if value is not None}, planned)
     return path
+
+
+def quick_bench(model=TINY, placements="cpu", **arguments):
+    return wb.bench(model, placements, **({"prompt": 8, "tokens": 4, "repeats": 2, "progress": False} | arguments))

@@ -73,6 +73,12 @@ class Queue(ABC):
         `+ 2i + 1`, counted from the base given to `begin`. A `repeated` batch is worth recording.
         """
 
+    def prepare_in_range(
+        self, work: Work, first_stamp: int | None, name: str, payload: int
+    ) -> Callable[[], None] | None:
+        """A batch that opens its own NVTX range, closer around the work than Python can, if the queue is able."""
+        return None
+
     @abstractmethod
     def begin(self, position: int, stamp_base: int) -> None:
         """Set what the following batches share."""

@@ -30,6 +30,7 @@ class Part:
     layer: int | None
     payload: int | None
     start: Callable[[], None]
+    opens_own_range: bool = False
 
 
 @dataclass
@@ -65,10 +66,14 @@ class Runner:
         ):
             for indices in [list(run)] if shared else [[index] for index in run]:
                 first, label = indices[0], labels[indices[0]]
-                batch = self._queue.prepare([work[i][1] for i in indices], 2 * first if stamped else None, repeated)
+                stamp = 2 * first if stamped else None
                 name = f"Segment/{device_kind(label.device)}" if shared else label.name
                 layer = {"h2d": op_layers[0], "d2h": op_layers[-1]}.get(label.direction, label.layer)
-                parts.append(Part(name, "call", layer, ids[first], batch))
+                ranged_batch = None
+                if timers.state.capture and not shared:
+                    ranged_batch = self._queue.prepare_in_range(work[first][1], stamp, name, ids[first])
+                batch = ranged_batch or self._queue.prepare([work[i][1] for i in indices], stamp, repeated)
+                parts.append(Part(name, "call", layer, ids[first], batch, ranged_batch is not None))
         if self._queue.asynchronous:
             parts.append(Part("Wait", "wait", op_layers[-1], None, self._queue.synchronize))
         return Stage(self, labels, ids, parts, stamped)
@@ -87,7 +92,7 @@ class Runner:
             for part in stage.parts:
                 if by_layer:
                     _enter_layer(part.layer)
-                timers.start(part.name, part.category, part.payload)
+                timers.start(part.name, part.category, part.payload, not part.opens_own_range)
                 part.start()
                 timers.end(part.name)
         except BaseException:
@@ -145,7 +150,7 @@ class Runner:
 
 def _enter_layer(layer: int | None) -> None:
     name = None if layer is None else f"layer {layer}"
-    current, category, _ = timers.state.open[-1]
+    current, category = timers.state.open[-1][:2]
     if current != name:
         if category == "layer":
             timers.end(current)

@@ -16,19 +16,20 @@ AMBIENT = Profile(limit=100_000)
 class _State(threading.local):
     def __init__(self) -> None:
         self.profile: Profile | None = AMBIENT  # None turns the timers off
-        self.open: list[tuple[str, str, int]] = []
+        self.open: list[tuple[str, str, int, bool]] = []
         self.capture: object | None = None  # stands for the nsys capture under way
 
 
 state = _State()
 
 
-def start(name: str, category: str = "span", payload: int | None = None) -> None:
-    """Open a range. Numbers that vary go in `payload`: NVTX keeps every name for good."""
+def start(name: str, category: str = "span", payload: int | None = None, ranged: bool = True) -> None:
+    """Start a timer and, if `ranged`, its range. Numbers that vary go in `payload`: NVTX keeps every name for good."""
     if not isinstance(name, str):
         raise WorkbenchError(f"a timer's name must be a str, not {name!r}")
-    nvtx.push_range(name, payload=payload)
-    state.open.append((name, category, perf_counter_ns()))
+    if ranged:
+        nvtx.push_range(name, payload=payload)
+    state.open.append((name, category, perf_counter_ns(), ranged))
 
 
 def end(name: str) -> float:
@@ -37,8 +38,9 @@ def end(name: str) -> float:
     if not timers or timers[-1][0] != name:
         innermost = f"{timers[-1][0]!r} must end first" if timers else "no timer is running"
         raise WorkbenchError(f"cannot end {name!r}: {innermost}")
-    _, category, started = timers.pop()
-    nvtx.pop_range()
+    _, category, started, ranged = timers.pop()
+    if ranged:
+        nvtx.pop_range()
     if state.profile is not None:
         state.profile.spans.append((name, category, started, now))
     return (now - started) / 1e9

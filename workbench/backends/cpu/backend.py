@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ...model import Tensor
 from ...units import format_size
 from ..base import STAMP_CAPACITY, Backend, Call, HostBlock, Queue, Resident, Work
 from .build import load_library, target_flags
+from .native_ranges import nvtx_library, range_attributes
 from .topology import cpu_name, default_threads
 
 
@@ -67,6 +69,20 @@ class CpuQueue(Queue):
         self._position = self._stamp_base = 0
 
     def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
+        return self._batch(work, first_stamp, repeated, self._library.pool_run)
+
+    def prepare_in_range(
+        self, work: Work, first_stamp: int | None, name: str, payload: int
+    ) -> Callable[[], None] | None:
+        if (nvtx := nvtx_library()) is None:
+            return None
+        attributes = ctypes.byref(range_attributes(name, payload))
+        entry = partial(self._library.pool_run_in_range, attributes, nvtx.nvtxRangePushEx, nvtx.nvtxRangePop)
+        return self._batch([work], first_stamp, True, entry)
+
+    def _batch(
+        self, work: Sequence[Work], first_stamp: int | None, repeated: bool, entry: Callable[..., None]
+    ) -> Callable[[], None]:
         calls = [item for item in work if isinstance(item, Call)]
         assert len(calls) == len(work), "the host needs no copies"
         native = (_NativeCall * len(calls))(*(_NativeCall(c.kernel, ctypes.addressof(c.args)) for c in calls))
@@ -79,7 +95,7 @@ class CpuQueue(Queue):
                 if first_stamp is not None:
                     stamps = self._stamps_address + 8 * (self._stamp_base + first_stamp + 2 * index)
                 first = ctypes.byref(native, index * ctypes.sizeof(_NativeCall))
-                self._library.pool_run(self._pool, first, count, self._position, stamps)
+                entry(self._pool, first, count, self._position, stamps)
 
         return run
 

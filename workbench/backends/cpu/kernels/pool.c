@@ -158,8 +158,19 @@ EXPORT void pool_run(Pool *pool, const Call *calls, int count, int position, int
         if (stamps) stamps[1] = clock_ns();
         return;
     }
+    /* Waking a sleeper takes microseconds, which belong to the first call. */
+    int64_t started = stamps ? clock_ns() : 0;
     post_run(pool);
     run_calls(&pool->workers[0]);
+    if (stamps) stamps[0] = started;
+}
+
+/* The same inside an NVTX range, given by its attributes and NVTX's push and pop. */
+EXPORT void pool_run_in_range(const void *attributes, int (*push)(const void *), int (*pop)(void), Pool *pool,
+                              const Call *calls, int count, int position, int64_t *stamps) {
+    push(attributes);
+    pool_run(pool, calls, count, position, stamps);
+    pop();
 }
 
 EXPORT void pool_close(Pool *pool) {

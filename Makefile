@@ -1,0 +1,48 @@
+# `make bench`, `make lab` and `make test` need only Python 3.11+, make and a C compiler.
+# With an environment of your own, name its interpreter and none is created: make test PY=python
+
+PYTHON ?= python3
+VENV ?= .venv
+PY ?= $(VENV)/bin/python
+READY := $(if $(filter $(VENV)/bin/python,$(PY)),$(VENV)/.ready)
+ARGS ?=
+
+.PHONY: bench lab test lint notebooks gpu-check env
+
+bench: $(READY)
+	$(PY) -m workbench bench $(ARGS)
+
+lab: $(READY)
+	$(PY) -m workbench lab notebooks $(ARGS)
+
+test: $(READY)
+	$(PY) -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(READY)
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+# Runs the notebooks again and keeps their outputs.
+notebooks: $(READY)
+	PATH="$(abspath $(dir $(PY))):$$PATH" $(PY) -m jupyter nbconvert --to notebook --execute --inplace \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False notebooks/*.ipynb
+
+# Everything that needs a GPU: tests, compute-sanitizer, and the benchmarks, which are saved in RESULTS.
+RESULTS ?= data/runs/gpu-check
+LLAMA_BENCH ?= llama-bench
+SANITIZED := -m pytest -q -n 8 tests/backends/test_kernels.py -k cuda:0
+gpu-check: $(READY)
+	$(PY) -m pytest -q -n 8 -m gpu
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 $(PY) $(SANITIZED) || exit; done
+	$(PY) -m benchmarks.speed $(RESULTS) --llama-bench $(LLAMA_BENCH)
+	for script in accuracy resources examples; do $(PY) -m benchmarks.$$script $(RESULTS) || exit; done
+
+env: $(READY)
+
+$(VENV)/.ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install --quiet --editable ".[lab,dev$$($(PYTHON) scripts/cuda_extra.py)]"
+	@touch $@

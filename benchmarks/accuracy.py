@@ -1,0 +1,74 @@
+"""Can the profiler be trusted? Its overhead, its sum against wall time, and its agreement with nsys and NVML."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import workbench as wb
+from workbench.profile import timers
+
+from .common import LLAMA_8B, parser, publish
+
+PLACEMENTS = ["gpu", "-ngl 16", "cpu"]
+STEPS_PER_TURN, SECONDS, LEAST_PAIRS = 2, 4.0, 30
+
+
+def overhead(model: wb.Model, placement: str) -> dict[str, object]:
+    """Short turns with the profile on and off, so that both see the same machine."""
+    profile = wb.profile.Profile()
+    with wb.Decoder(model, placement, context=256) as decoder:
+
+        def turn(profiled: bool) -> float:
+            decoder.reset(64)
+            with timers.recording_into(profile if profiled else None):
+                started = time.perf_counter()
+                for token in range(STEPS_PER_TURN):
+                    decoder.step(token, copy=False)
+                return time.perf_counter() - started
+
+        decoder.fill_random(64)
+        turn(False), turn(True)
+        ratios: list[float] = []
+        deadline = time.perf_counter() + SECONDS
+        while time.perf_counter() < deadline or len(ratios) < LEAST_PAIRS:
+            seconds = {profiled: turn(profiled) for profiled in ((True, False) if len(ratios) % 2 else (False, True))}
+            ratios.append(seconds[True] / seconds[False])
+    low, median, high = 100 * (np.percentile(ratios, [25, 50, 75]) - 1)
+    return {"placement": placement, "pairs": len(ratios), "overhead_pct": median, "q25_pct": low, "q75_pct": high}
+
+
+def account_and_vram(model: wb.Model, out: Path) -> None:
+    results = wb.bench(model, PLACEMENTS, prompt=0, tokens=32, repeats=1, progress=False)
+    account = results.account()
+    account["without_host_pct"] = account["accounted_pct"] - 100 * account["host_overhead_us"] / account["wall_us"]
+    publish(account, out / "account.csv")
+    deep = wb.bench(model, ["gpu", "-ngl 16"], prompt=512, tokens=0, depth=1024, repeats=1, progress=False)
+    vram = pd.concat([results.vram(), deep.vram()]).dropna(subset="vram_nvml_bytes")
+    vram["difference_mib"] = (vram["vram_nvml_bytes"] - vram["vram_peak_bytes"]).astype(float) / 2**20
+    publish(vram, out / "vram.csv")
+
+
+def against_nsys(model: wb.Model, out: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        traces = [
+            wb.trace(model, PLACEMENTS[:2], prompt=0, tokens=32, mode=mode, out=Path(scratch, mode), progress=False)
+            for mode in ("replay", "eager")
+        ]
+    ops = pd.concat([trace.check_ops() for trace in traces])
+    ops["agrees"] = (ops["difference_us"].abs() <= 1.5) | (ops["difference_pct"].abs() <= 5)
+    publish(ops, out / "nsys_ops.csv")
+    publish(pd.concat([trace.check_transfers() for trace in traces]), out / "nsys_transfers.csv")
+
+
+def main() -> None:
+    out, model = parser(__doc__).parse_args().out / "accuracy", wb.load(LLAMA_8B)
+    publish(pd.DataFrame([overhead(model, placement) for placement in PLACEMENTS]), out / "overhead.csv")
+    account_and_vram(model, out)
+    against_nsys(model, out)
+
+
+if __name__ == "__main__":
+    main()

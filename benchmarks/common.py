@@ -1,0 +1,25 @@
+"""What the benchmark scripts share."""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+
+from workbench.benchmark.conditions import describe_machine
+from workbench.results.formatting import table_text
+
+LLAMA_8B, LLAMA_1B = "random:llama-8b:Q4_K_M", "random:llama-1b:Q4_K_M"
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("out", type=Path, help="the folder for this machine's results")
+    return made
+
+
+def publish(table: pd.DataFrame, path: Path) -> None:
+    """Print a table, and save it with the name of the machine it was measured on."""
+    print(f"\n{path.stem}\n{table_text(table)}", flush=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = table.drop(columns="run_id", errors="ignore").assign(machine=describe_machine(["cuda:0"])[0])
+    table.to_csv(path, index=False, float_format="%.6g")

@@ -1,0 +1,43 @@
+"""Speed against llama.cpp: the same file, placement, threads and depth, measured in turns."""
+
+from typing import Any
+
+import pandas as pd
+
+import workbench as wb
+from workbench.sources import DEFAULT_MODEL
+
+from .common import LLAMA_1B, LLAMA_8B, parser, publish
+
+REPEATS = 6
+CASES: dict[str, dict[str, Any]] = {
+    "8b-gpu": {"model": LLAMA_8B, "placements": "gpu", "prompt": 512, "tokens": 128},
+    "8b-gpu-deep": {"model": LLAMA_8B, "placements": "gpu", "tokens": 128, "depth": 8192},
+    "1b-gpu": {"model": LLAMA_1B, "placements": "gpu", "tokens": 128},
+    "8b-mixed": {"model": LLAMA_8B, "placements": "-ngl 16", "tokens": 16},
+    "8b-cpu": {"model": LLAMA_8B, "placements": "cpu", "tokens": 16},
+    "1b-cpu": {"model": LLAMA_1B, "placements": "cpu", "tokens": 16, "threads": 2},
+    "smollm2-cpu": {"model": DEFAULT_MODEL, "placements": "cpu", "tokens": 64, "threads": 2},
+}
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--llama-bench", required=True, help="built natively, with CUDA for the GPU cases")
+    options.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    arguments = options.parse_args()
+    tables = []
+    for name in arguments.cases:
+        settings = {"prompt": 0, "repeats": REPEATS, "llama_bench": arguments.llama_bench} | CASES[name]
+        results = wb.bench(**settings, out=arguments.out / "speed", progress=False)
+    runs = results.runs[results.runs["engine"] == "workbench"]
+    for run in runs.itertuples():
+        case = {name: getattr(run, name) for name in ("model", "placement", "phase", "depth", "threads")}
+        tables.append(results.select(**case).against_peer().drop(columns=["case", "phase"]).assign(**case))
+    table = pd.concat(tables)
+    publish(table[[*case, *table.columns.drop(list(case))]], arguments.out / "speed.csv")
+    print(*results.notes, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+import shlex
+
+import pytest
+
+import workbench as wb
+from workbench.placement import Placement, Rule
+from workbench.sources.shapes import Shape
+from workbench.sources.synthetic import write_random_model
+from workbench.units import parse_size
+
+from ..support import DATA, TINY
+
+
+def on_gpu(model, placement, kind):
+    table = wb.footprint(model, placement)
+    return table[(table["device"] == "cuda:0") & (table["kind"] == kind)]
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    path = tmp_path_factory.mktemp("deep") / "m.gguf"
+    write_random_model(path, "deep", Shape("llama", 48, 32, 32, 1, 1, 32, 300, 512, 1e4), "Q8_0")
+    return wb.load(path)
+
+
+@pytest.mark.parametrize(
+    ("layers", "blocks"), [(1, []), (2, [3]), (4, [1, 2, 3]), (5, [0, 1, 2, 3]), ("all", [0, 1, 2, 3])]
+)
+def test_ngl_takes_the_head_and_the_last_blocks(layers, blocks):
+    weights = on_gpu(TINY, f"-ngl {layers}", "weight")
+    assert sorted(weights["layer"].dropna().unique()) == blocks == list(on_gpu(TINY, f"-ngl {layers}", "kv")["layer"])
+    assert "output.weight" in set(weights["name"]) and "token_embd.weight" not in set(weights["name"])
+    assert any("block 0 stays" in note for note in Placement.parse(f"-ngl {layers}").notes(wb.load(TINY))) == (
+        layers == 4
+    )
+
+
+def test_a_tied_head_is_a_second_copy_of_the_embedding():
+    table = wb.footprint(DATA / "llama.gguf", "gpu")
+    assert sorted(table[table["name"] == "token_embd.weight"]["device"]) == ["cpu", "cuda:0"]
+    assert (wb.footprint(DATA / "llama.gguf", "cpu")["name"] == "token_embd.weight").sum() == 1
+
+
+def test_rules_are_unanchored_and_say_what_they_took(deep):
+    assert on_gpu(deep, "-ot 'blk.1.=CPU'", "weight")["layer"].nunique() == 48 - 11
+    assert "in 11 blocks" in Placement.parse("-ot 'blk.1.=CPU'").notes(deep)[0]
+    assert "attn_output" in Placement.parse("-ot output=CPU").notes(deep)[0]
+    assert not on_gpu(deep, "-ot output=CPU", "weight")["name"].str.contains("output").any()
+
+
+def test_the_first_rule_wins_and_idle_rules_draw_a_warning():
+    placement = "-ot blk.0.ffn_up=CUDA0,ffn=CPU -ot ffn_down=CUDA0;exps=CPU"
+    assert [name for name in on_gpu(TINY, placement, "weight")["name"] if "ffn" in name] == ["blk.0.ffn_up.weight"]
+    assert Placement.parse(placement).warnings(wb.load(TINY)) == [
+        "-ot ffn_down=CUDA0 is shadowed by an earlier rule",
+        "-ot exps=CPU matches no tensor",
+    ]
+    with pytest.warns(wb.WorkbenchWarning, match="matches no tensor"):
+        wb.Decoder(TINY, "-ngl 0 -ot exps=CPU").close()
+
+
+def test_the_cache_follows_ngl_whatever_the_rules_do():
+    assert len(on_gpu(TINY, r"-ngl 99 -ot 'blk\..*=CPU'", "kv")) == 4
+    assert on_gpu(TINY, "-ngl 99 -nkvo", "kv").empty
+
+
+def test_the_caches_size_uses_the_head_size_and_a_padded_context(tmp_path):
+    write_random_model(tmp_path / "m", "m", Shape("qwen3", 28, 32, 32, 16, 8, 128, 300, 512, 1e6), "Q8_0")
+    for context in (40_960, 40_705):
+        assert wb.footprint(tmp_path / "m", "gpu", context).query("kind == 'kv'")["bytes"].sum() == 4.375 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("text", "placement"),
+    [
+        (" CPU ", Placement(0)),
+        ("Gpu", Placement()),
+        ("cuda:1", Placement(gpu="cuda:1")),
+        ("--n-gpu-layers=7 --no-kv-offload -dev CUDA1", Placement(7, kv_on_cpu=True, gpu="cuda:1")),
+        ("-nkvo 0 -ngl 3 -ctk f16", Placement(3)),
+        (
+            r"-ot blk\.\d{1,2}\.ffn=CPU,x=cuda0",
+            Placement(rules=(Rule(r"blk\.\d{1,2}\.ffn", "cpu"), Rule("x", "cuda:0"))),
+        ),
+    ],
+)
+def test_flags_parse_and_are_written_back(text, placement):
+    assert Placement.parse(text) == placement == Placement.parse(shlex.join(placement.flags))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty"), ("tpu", "'tpu'"), ("-ngl", "needs a value"), ("-ngl many", "'many'"), ("-ngl -2", "'-2'"),
+        ("-ot ffn", "REGEX=CPU"), ("-ot (=CPU", "regular expression"), ("-ot x=Vulkan0", "Vulkan0"),
+        ("-ot 'x=CPU", "quotation"), ("-ts 1,1", "-ts.*several GPUs"), ("-sm row", "-sm.*several GPUs"),
+        ("-ot x=CUDA1", "several GPUs"), ("-dev CUDA0,CUDA1", "several GPUs"), ("-ctk q4_0", "q4_0"), (16, "not 16"),
+    ],
+)  # fmt: skip
+def test_a_bad_placement_names_the_cause(text, cause):
+    with pytest.raises(wb.PlacementError, match=cause):
+        Placement.parse(text)
+
+
+def test_sizes():
+    assert {parse_size(size) for size in ("8GB", "8 GiB", "8g", "8192M", 2**33, str(2**33))} == {2**33}
+    assert parse_size("7.5G") == 7.5 * 2**30
+    for bad in ("lots", "-1G", 1.5):
+        with pytest.raises(wb.WorkbenchError):
+            parse_size(bad)

@@ -1,0 +1,132 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import workbench as wb
+from workbench.profile import runner, timers
+from workbench.profile.exposure import exposed
+from workbench.profile.labels import Label, transfer_label
+
+from ..decoder.test_logits import MIXED, MODES
+from ..support import TINY
+
+
+@settings(derandomize=True)
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 12), st.integers(0, 2)), min_size=1, max_size=12))
+def test_each_moment_goes_to_exactly_one_interval(intervals):
+    start, length, rank = map(np.array, zip(*intervals, strict=True))
+    expected = np.zeros(len(intervals))
+    for moment in range(45):
+        if claims := [(r, s, i) for i, (s, n, r) in enumerate(intervals) if s <= moment < s + n]:
+            expected[min(claims)[2]] += 1
+    assert exposed(start.astype(float), (start + length).astype(float), rank) == pytest.approx(expected)
+
+
+def test_a_long_kernel_is_not_charged_to_the_copy_or_the_wait_after_it():
+    profile = wb.profile.Profile()
+    kernel = Label("HybridLinear/GPU", "op", "cuda:0", 0, "Linear", bytes=10, bytes_per_position=2)
+    blink = Label("HybridAdd/GPU", "op", "cuda:0", 0, "Add")
+    stamps = np.array([10, 900, 900, 900.064, 905, 910]) * 1000
+    profile.runs.append(((kernel, blink, transfer_label("d2h", "logits", "cuda:0", 4)), 5, stamps.astype(int)))
+    profile.spans.extend([("Wait", "wait", 8_000, 913_000), ("token", "token", 0, 920_000)])
+    profile.tick_ns["cuda:0"] = 32
+    ops = profile.ops().set_index("op")
+    assert ops["exposed_us"].to_dict() == pytest.approx(
+        {"Linear": 890, "Add": 0.064, "Gap": 4.936, "Wait": 5, "Host": 15}
+    )
+    assert profile.transfers()["exposed_us"].tolist() == [5]
+    assert ops.loc["Linear", "bytes"] == 20 and list(ops.index[ops["below_resolution"]]) == ["Add"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("placement", MIXED)
+def test_counted_transfers_are_the_schedules(gpu, placement, mode):
+    with wb.Decoder(TINY, placement, mode=mode) as decoder:
+        with wb.profile.record() as profile:
+            made_before = len(getattr(gpu, "copies", []))
+            decoder.prefill(range(9))
+            decoder.step(1)
+        predicted = [(t.direction, t.value.nbytes(tokens)) for tokens in (9, 1) for t in decoder.schedule.transfers()]
+    records = profile.records()
+    counted = records[records["category"] == "transfer"]
+    assert list(zip(counted["direction"], counted["bytes"], strict=True)) == predicted
+    if hasattr(gpu, "copies"):
+        assert gpu.copies[made_before:] == predicted
+    # Every op left stamps, in the schedule's order, inside its own token.
+    ops = records[records["category"] == "op"]
+    scheduled = [(op.name, segment.device) for segment in decoder.schedule.segments for op in segment.ops]
+    for step in (0, 1):
+        assert list(ops[ops["step"] == step][["op", "device"]].itertuples(index=False, name=None)) == scheduled
+    assert (ops["end_us"] >= ops["start_us"]).all()
+
+
+def test_stamps_survive_a_full_buffer_and_a_closed_decoder(gpu, monkeypatch):
+    monkeypatch.setattr(runner, "STAMP_CAPACITY", 100)
+    with wb.profile.record() as profile, wb.Decoder(TINY, "-ngl 3") as decoder:
+        for token in range(12):
+            decoder.step(token)
+    assert set(profile.ops().query("role != 'overhead'")["calls"]) == {12}
+    assert set(profile.records().query("category == 'op'").groupby("step").size()) == {4 * 5 + 2}
+
+
+def test_eager_ranges_nest_as_phase_token_layer_op(gpu, monkeypatch):
+    open_ranges, paths = [], []
+
+    def push(name, **attributes):
+        open_ranges.append(name)
+        paths.append(tuple(open_ranges))
+
+    with wb.Decoder(TINY, "-ngl 3", mode="eager") as decoder:
+        monkeypatch.setattr(timers.nvtx, "push_range", push)
+        monkeypatch.setattr(timers.nvtx, "pop_range", open_ranges.pop)
+        decoder.prefill([1])
+        assert sum(path[-1].startswith("Hybrid") for path in paths) == len(decoder.schedule.program.ops)
+    assert not open_ranges
+    assert ("prefill", "token", "layer 1", "HybridRoPE/CPU") in paths
+    assert ("prefill", "token", "layer 2", "Transfer/H2D") in paths
+    assert ("prefill", "token", "layer 3", "HybridAttention/GPU") in paths
+
+
+def test_only_eager_work_is_timed_outside_a_record_block():
+    wb.profile.reset()
+    for mode in MODES:
+        with wb.Decoder(TINY, mode=mode) as decoder, wb.profile.span(mode):
+            decoder.step(1)
+    calls = wb.profile.summary().set_index("name")["calls"]
+    assert calls[["replay", "eager", "token", "HybridAttention/CPU"]].tolist() == [1, 1, 1, 4]
+
+
+def test_timers_must_nest_and_an_exception_ends_them():
+    with pytest.raises(wb.WorkbenchError, match="'inner' must end first"), wb.profile.span("outer"):
+        wb.profile.start("inner")
+        wb.profile.end("outer")
+    with pytest.raises(wb.WorkbenchError, match="no timer is running"):
+        wb.profile.end("inner")
+
+
+def test_an_empty_profile_has_empty_tables():
+    with wb.profile.record() as profile:
+        pass
+    assert profile.ops().empty and profile.transfers().empty and profile.summary().empty
+
+
+def test_the_chrome_trace_has_every_track_and_the_vram_counter(gpu, tmp_path):
+    with wb.Decoder(TINY, "-ngl 3") as decoder, wb.profile.record() as profile:
+        decoder.generate("a", 3)
+    events = json.loads(profile.export_trace(tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    assert tracks == {"Host", "CPU", "GPU (cuda:0)", "Copies"}
+    assert all(event["args"]["cuda:0 bytes"] > 0 for event in events if event["ph"] == "C")
+    assert {"C", "X"} <= {event["ph"] for event in events}
+    assert "Sample" in set(profile.ops()["op"]) and len(profile.timeline().patches) > 20
+
+
+def test_the_cell_magic_profiles_its_cell(capsys):
+    shell = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell()
+    shell.run_line_magic("load_ext", "workbench")
+    shell.run_cell_magic("wbprofile", "kept", "import workbench as wb\ny = wb.ops.silu([0.0])")
+    assert shell.user_ns["y"].shape == (1,) and list(shell.user_ns["kept"].ops()["op"]) == ["SiLU"]
+    assert "HybridSiLU/CPU" in capsys.readouterr().out

@@ -1,0 +1,103 @@
+import csv
+import json
+import re
+
+import pandas as pd
+import pytest
+
+import workbench as wb
+
+from ..support import DATA, quick_bench
+
+
+def assert_same(a, b):
+    for name, table in a.tables.items():
+        pd.testing.assert_frame_equal(table, b.tables[name])
+
+
+def resave(path, delimiter=",", encoding="utf-8", before=(), decimal="."):
+    with path.open(newline="", encoding="utf-8") as file:
+        rows = [
+            [c.replace(".", decimal) if re.fullmatch(r"[\d.e+-]+", c) else c for c in row] for row in csv.reader(file)
+        ]
+    with path.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, delimiter=delimiter).writerows([*before, *rows, [""] * len(rows[0])])
+
+
+def test_results_come_back_as_they_were_saved_or_as_a_spreadsheet_saved_them(results, tmp_path):
+    for index, style in enumerate(
+        [
+            None,
+            {"encoding": "utf-8-sig", "before": [["My runs"], []]},
+            {"delimiter": ";", "decimal": ","},
+            {"delimiter": "\t", "encoding": "utf-16"},
+        ]
+    ):
+        folder = results.save(tmp_path / str(index))
+        for path in folder.glob("*.csv") if style else ():
+            resave(path, **style)
+        assert_same(wb.Results.load(folder), results)
+    meta = json.loads((folder / "meta.json").read_text())
+    assert meta["format_version"] == 1 and {"hardware", "models", "versions", "method"} <= set(meta)
+
+
+def test_other_results_are_not_overwritten_unasked(tmp_path):
+    first, second = quick_bench(prompt=0), quick_bench(prompt=0)
+    first.save(tmp_path)
+    first.save(tmp_path)
+    with pytest.raises(wb.WorkbenchError, match="holds 1 other runs"):
+        second.save(tmp_path)
+    assert_same(wb.Results.load(tmp_path), first)
+    assert_same(wb.Results.load(second.save(tmp_path, overwrite=True)), second)
+
+
+def test_text_from_a_model_is_no_formula_and_comes_back_whole(tmp_path):
+    results = quick_bench()
+    results.runs = results.runs.assign(model="=cmd|x", text=["'@a\r", " +1\n\n,"])
+    results.save(tmp_path)
+    assert list(pd.read_csv(tmp_path / "runs.csv")["model"]) == ["'=cmd|x"] * 2
+    assert (
+        wb.Results.load(tmp_path).runs[["model", "text"]].values.tolist()
+        == results.runs[["model", "text"]].values.tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "cause"),
+    [
+        ("meta.json", lambda text: text.replace('"format_version": 1', '"format_version": 99'), "newer release"),
+        ("meta.json", lambda text: text[:20], "not valid JSON"),
+        ("runs.csv", lambda text: text.replace("tokens_per_s,", "speed,", 1), "column tokens_per_s"),
+        ("runs.csv", lambda text: text.replace(",decode,0,", ",decode,deep,"), "line 2: depth is 'deep'"),
+        ("runs.csv", lambda text: text.replace(",cpu,", ",#NAME?,"), "formula"),
+        ("ops.csv", lambda text: text[: text.rindex("overhead") - 3], "line .* cells"),
+    ],
+)
+def test_a_damaged_folder_names_the_file_and_the_cause(file, damage, cause, tmp_path):
+    path = quick_bench(prompt=0).save(tmp_path) / file
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(wb.WorkbenchError, match=f"{file}.*{cause}"):
+        wb.Results.load(tmp_path)
+
+
+def test_llama_bench_csv_joins_our_results_in_one_frame(tmp_path):
+    folder = quick_bench(prompt=0).save(tmp_path)
+    runs = wb.Results.load(folder, DATA / "llama-bench.csv", folder).runs
+    assert list(runs["engine"]) == ["workbench", "llama.cpp", "llama.cpp"] and runs["machine"].nunique() == 2
+    wanted = ["model", "placement", "phase", "tokens", "threads", "tokens_per_s"]
+    assert runs[wanted][1:].values.tolist() == [
+        ["llama-1b-Q4_K_M", "-ngl 8", "decode", 8, 16, 83.64409],
+        ["llama-1b-Q4_K_M", "gpu", "decode", 8, 16, 679.6098],
+    ]
+
+
+def test_llama_bench_columns_are_found_by_name_in_csv_and_json(tmp_path):
+    table = pd.read_csv(DATA / "llama-bench.csv").iloc[:, ::-1].drop(columns="n_depth")
+    table.to_csv(tmp_path / "a.csv", index=False)
+    table.assign(samples_ns=[[1e9, 2e9, 4e9]] * 2).to_json(tmp_path / "a.json", orient="records")
+    assert list(wb.Results.load(tmp_path / "a.csv").runs["tokens_per_s"]) == [83.64409, 679.6098]
+    from_json = wb.Results.load(tmp_path / "a.json")
+    assert list(from_json.runs["tokens_per_s"]) == [4, 4] and len(from_json.samples) == 6
+    table.drop(columns="avg_ts").to_json(tmp_path / "b.json", orient="records")
+    with pytest.raises(wb.WorkbenchError, match="result 1: 'avg_ts' is missing"):
+        wb.Results.load(tmp_path / "b.json")

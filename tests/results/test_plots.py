@@ -1,0 +1,34 @@
+import matplotlib.pyplot as plt
+import pytest
+
+import workbench as wb
+
+
+def test_every_plot_draws_on_given_axes_with_a_title_and_a_label(results):
+    one = results.select(placement="-ngl 3", phase="decode", depth=0)
+    tables = {
+        "throughput": results.runs, "depth_curves": results.runs, "transfers": results.runs, "vram": results.vram(),
+        "account": results.account(), "time_by_op": results.time_by_op(), "layer_heatmap": one.time_by_layer(),
+        "roofline": one.roofline(), "timeline": one.records,
+    }  # fmt: skip
+    assert set(tables) == set(wb.plots.__all__)
+    for name, table in tables.items():
+        figure, ax = plt.subplots()
+        assert getattr(wb.plots, name)(table, ax=ax) is ax
+        figure.canvas.draw()
+        assert ax.get_xlabel() and ax.get_title("left") and ax.has_data()
+        plt.close(figure)
+    bars = wb.plots.throughput(results.runs, "prefill").patches
+    assert [bar.get_width() for bar in bars] == list(results.runs.query("phase == 'prefill'")["tokens_per_s"].fillna(0))
+    with pytest.raises(wb.WorkbenchError, match="one run, not 4"):
+        wb.plots.roofline(results.roofline())
+    plt.close("all")
+
+
+def test_the_report_is_one_file_in_which_text_stays_text(results, tmp_path):
+    chosen = results.select(phase="decode", depth=0)
+    chosen.runs["model"] = r"<script>$\nonsense{$"
+    page = chosen.report(tmp_path / "report.html").read_text()
+    assert page.count('src="data:image/png') == page.count("src=") >= 10
+    assert "<script>" not in page and "&lt;script&gt;" in page
+    assert len(chosen.export_traces(tmp_path)) == 2

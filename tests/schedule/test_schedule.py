@@ -1,0 +1,61 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench.program import build_program
+from workbench.schedule import build_schedule
+from workbench.schedule.assign import assign_devices
+from workbench.schedule.segments import cut_segments
+from workbench.sources.shapes import Shape
+from workbench.sources.synthetic import write_random_model
+
+from ..support import DATA, TINY
+
+HIDDEN, LOGITS = 256 * 4, 512 * 4
+
+
+def schedule(placement, model=TINY):
+    return build_schedule(build_program(wb.load(model)), wb.Placement.parse(placement), 64, 16, fused=True)
+
+
+@pytest.mark.parametrize("placement", ["gpu", "-ngl 1", "-ngl 3"])
+def test_with_whole_blocks_the_hidden_state_crosses_once(placement):
+    moved = [(t.direction, t.kind, t.value.nbytes(1)) for t in schedule(placement).transfers()]
+    assert moved == [("h2d", "activation", HIDDEN), ("d2h", "logits", LOGITS)]
+
+
+def test_an_ffn_on_the_cpu_costs_two_crossings():
+    assert len(schedule("-ot blk.[12].ffn_(up|gate|down)=CPU").transfers()) == 2 + 2 * 2
+    assert not schedule("cpu").transfers()
+
+
+def test_a_block_is_five_fused_ops():
+    names = [op.name for op in schedule("cpu", DATA / "qwen3.gguf").ops("cpu") if op.layer == 0]
+    assert names == ["RMSNorm+Linear", "RMSNorm+RoPE+Attention", "Linear+Add", "RMSNorm+Linear+SwiGLU", "Linear+Add"]
+
+
+def test_free_ops_go_where_brute_force_finds_the_fewest_crossings(tmp_path):
+    write_random_model(tmp_path / "m", "m", Shape("llama", 1, 32, 32, 1, 1, 32, 300, 512, 1e4), "F16")
+    model, rng = wb.load(tmp_path / "m"), np.random.default_rng(0)
+    program = build_program(model)
+    free = [index for index, op in enumerate(program.ops) if not op.weights and op.name != "Attention"]
+
+    def crossings(devices):
+        segments = cut_segments(program, list(zip(program.ops, devices, strict=True)))
+        return sum(len(segment.uploads) + len(segment.downloads) for segment in segments)
+
+    for _ in range(40):
+        rules = [wb.placement.Rule(f"^{name}$", "cpu") for name in model.tensors if rng.random() < 0.5]
+        chosen = assign_devices(program, wb.Placement(rules=rules, kv_on_cpu=bool(rng.integers(2))))
+        options = (dict(zip(free, p, strict=True)) for p in itertools.product(["cpu", "cuda:0"], repeat=len(free)))
+        assert crossings(chosen) == min(crossings([o.get(i, d) for i, d in enumerate(chosen)]) for o in options)
+
+
+def test_scratch_does_not_grow_with_the_number_of_blocks(tmp_path):
+    sizes = []
+    for blocks in (3, 30):
+        write_random_model(tmp_path / f"{blocks}", "m", Shape("llama", blocks, 32, 64, 1, 1, 32, 300, 512, 1e4), "F16")
+        sizes.append(schedule("cpu", tmp_path / f"{blocks}").layout.arenas["cpu"])
+    assert sizes[1] <= 1.25 * sizes[0]

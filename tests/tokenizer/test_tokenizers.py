@@ -1,0 +1,96 @@
+import functools
+import json
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import workbench as wb
+
+from ..support import TINY, rewrite, shared, tool
+
+VOCABULARIES = ["gpt-2", "llama-spm"]
+AWKWARD = "I'LL've 12345678 cafés,\r\n\r\n  naïve\t(x_y)=>3.14!!\n 日本語 ①② 🦙 it'S    the end  "
+
+
+def vectors(name):
+    path = shared(f"vocab/ggml-vocab-{name}.gguf")
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    ids = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().split("\n")[:-1]]
+    return wb.load(path), list(zip(texts, ids, strict=True))
+
+
+@pytest.mark.parametrize("name", VOCABULARIES)
+def test_llama_cpps_vectors(name):
+    model, cases = vectors(name)
+    assert len(cases) > 40
+    for text, ids in cases:
+        assert model.tokenizer.encode(text, add_bos=False) == ids
+        assert model.tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "smollm", "tekken", "smaug-bpe", "default"])
+def test_pre_tokenizers_agree_with_llama_tokenize(pre, tmp_path):
+    source, cases = vectors("gpt-2")
+    model = wb.load(rewrite(source, tmp_path / "vocabulary.gguf", {"tokenizer.ggml.pre": pre}))
+    for text in (AWKWARD, "".join(text for text, _ in cases), "|".join(text for text, _ in cases)):
+        (tmp_path / "text").write_bytes(text.encode())
+        command = [tool("llama-tokenize"), "-m", model.path, "-f", tmp_path / "text", "--ids", "--no-escape"]
+        printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        assert model.tokenizer.encode(text) == json.loads(printed.splitlines()[-1])
+
+
+@functools.cache
+def loaded_tokenizer(name):
+    return vectors(name)[0].tokenizer
+
+
+@pytest.mark.parametrize("name", VOCABULARIES)
+@settings(derandomize=True, deadline=None)
+@given(text=st.text().filter(lambda text: "\N{LOWER ONE EIGHTH BLOCK}" not in text))
+def test_any_text_survives_a_round_trip(name, text):
+    tokenizer = loaded_tokenizer(name)
+    assert tokenizer.decode(tokenizer.encode(text, special=False)) == text
+
+
+def test_there_is_one_bos_or_none_as_the_file_says(tmp_path):
+    tokenizer = wb.load(TINY).tokenizer
+    assert tokenizer.encode("a").count(tokenizer.bos_id) == 1
+    assert tokenizer.encode("<s>a") == tokenizer.encode("a")
+    assert tokenizer.bos_id not in tokenizer.encode("a", add_bos=False)
+    without = wb.load(rewrite(wb.load(TINY), tmp_path / "m.gguf", {"tokenizer.ggml.add_bos_token": False}))
+    assert tokenizer.bos_id not in without.tokenizer.encode("a")
+
+
+def test_special_tokens_are_parsed_unless_told_otherwise(smollm2):
+    tokenizer = smollm2.tokenizer
+    ids = tokenizer.encode("<|im_start|>user")
+    assert ids[0] == 1 and 1 not in tokenizer.encode("<|im_start|>user", special=False)
+    assert (tokenizer.decode(ids), tokenizer.decode(ids, special=True)) == ("user", "<|im_start|>user")
+
+
+def test_a_stream_never_splits_a_character():
+    tokenizer = wb.load(TINY).tokenizer
+    assert list(tokenizer.stream(tokenizer.encode("🦙é"))) == [" ", "🦙", "é"]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"tokenizer.ggml.model": "rwkv"}, "'rwkv' is not supported"),
+        ({"tokenizer.ggml.model": "none"}, "no tokenizer"),
+        ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "novel"}, "'novel' is not supported"),
+        ({"tokenizer.ggml.bos_token_id": 512}, "bos_token_id is 512"),
+        ({"tokenizer.ggml.token_type": [1, 1]}, "has 2 entries"),
+    ],
+)
+def test_an_unusable_vocabulary_is_refused(metadata, cause, tmp_path):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.load(rewrite(wb.load(TINY), tmp_path / "m.gguf", metadata)).tokenizer.encode("a")
+
+
+@pytest.mark.parametrize("token", [-1, 512, 1.5])
+def test_decode_refuses_a_bad_id(token):
+    with pytest.raises(wb.WorkbenchError, match="token id"):
+        wb.load(TINY).tokenizer.decode([token])
