@@ -14,8 +14,8 @@ def workbench(*arguments):
 
 
 def test_bench_then_compare_then_report(tmp_path):
-    done = workbench("bench", TINY, "--placement", "cpu", "--placement", "-ngl 2 -dev CUDA77", "--prompt", "0", "--tokens", "4",
-                     "--depth", "0,8", "--repeats", "3", "--out", tmp_path / "a")  # fmt: skip
+    done = workbench("bench", TINY, "--placement", "cpu", "--placement", "-ngl 2 -dev CUDA77", "--prompt", "0",
+                     "--tokens", "4", "--depth", "0,8", "--repeats", "3", "--out", tmp_path / "a")  # fmt: skip
     assert done.returncode == 0, done.stderr
     assert all(words in done.stdout for words in ("tokens_per_s", "Time by op", "random weights", "skipped"))
     assert "round 1" in done.stderr and "round 1" not in done.stdout

@@ -59,7 +59,8 @@ def _body(results: Results) -> Iterator[str]:
             yield from _run_details(chosen.select(run_id=run.run_id))
             yield "</details>"
     yield "<h3>Start-up and latency</h3>" + table_html(runs[_STARTUP])
-    yield f"<details><summary>Machine and method</summary><pre>{escape(json.dumps(results.meta, indent=1))}</pre></details>"
+    meta = escape(json.dumps(results.meta, indent=1))
+    yield f"<details><summary>Machine and method</summary><pre>{meta}</pre></details>"
 
 
 def _run_details(run: Results) -> Iterator[str]:

@@ -8,7 +8,7 @@ import pytest
 
 from workbench.backends.cuda import sources
 from workbench.backends.cuda.layout import device_order
-from workbench.program.builder import WEIGHT_TYPES
+from workbench.opset.weight_types import WEIGHT_TYPES
 
 from ..support import random_tensor
 

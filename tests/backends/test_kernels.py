@@ -20,7 +20,7 @@ from workbench.opset import (
     Value,
 )
 from workbench.opset.reference import MAPS
-from workbench.program.builder import WEIGHT_TYPES
+from workbench.opset.weight_types import WEIGHT_TYPES
 
 from ..support import random_tensor
 from .harness import Harness

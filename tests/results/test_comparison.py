@@ -22,7 +22,8 @@ def drawn(rng, noise, slowed=None, repeats=10, placement="gpu"):
     times = means * (1 + rng.normal(0, noise, (repeats, 1)) + rng.normal(0, noise / 2, (repeats, len(means))))
     rates = pd.Series(1e6 / times.sum(axis=1))
     run = {
-        "run_id": f"r{rng.integers(1e9)}", "placement": placement, "phase": "decode", "depth": 0, "tokens": 1, "status": "ok",
+        "run_id": f"r{rng.integers(1e9)}", "placement": placement, "phase": "decode", "depth": 0, "tokens": 1,
+        "status": "ok",
         "tokens_per_s": rates.median(), "noise_pct": 100 * rates.std() / rates.mean(), "repeats": repeats,
     }  # fmt: skip
     ops = {

@@ -11,8 +11,8 @@ from ..device_names import device_name
 from ..errors import WorkbenchError
 from ..model import Tensor
 from ..opset import Attention, Linear, Op
+from ..opset.weight_types import check_weight_type
 from ..profile.labels import op_label
-from ..program.builder import check_weight_type
 from ..schedule.arenas import workspace_bytes
 from ..units import round_up
 from .activation import Activation, as_floats

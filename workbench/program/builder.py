@@ -10,8 +10,7 @@ from ..errors import UnsupportedError
 from ..model import Model, Tensor
 from ..opset import Embed, Linear, Map, Norm, Op, Projection, RMSNorm, Value, is_dense
 from ..opset.definitions import Caches
-
-WEIGHT_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
+from ..opset.weight_types import check_weight_type
 
 
 @dataclass(frozen=True)
@@ -29,13 +28,6 @@ class Program:
             results = op.reference([arrays[value.base] for value in op.inputs], 0, caches)
             arrays.update(zip(op.outputs, results, strict=True))
         return arrays[self.logits]
-
-
-def check_weight_type(tensor: Tensor) -> None:
-    if tensor.dtype not in WEIGHT_TYPES:
-        raise UnsupportedError(
-            f"tensor {tensor.name} has type {tensor.dtype}, which is not supported; {', '.join(WEIGHT_TYPES)} are"
-        )
 
 
 class Builder:
