@@ -26,7 +26,7 @@ lint: $(READY)
 # Runs the notebooks again and keeps their outputs.
 notebooks: $(READY)
 	PATH="$(abspath $(dir $(PY))):$$PATH" $(PY) -m jupyter nbconvert --to notebook --execute --inplace \
-		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False notebooks/*.ipynb
+		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 # Everything that needs a GPU: tests, compute-sanitizer, and the benchmarks, which are saved in RESULTS.
 RESULTS ?= data/runs/gpu-check

@@ -13,11 +13,11 @@ from workbench.profile import timers
 from .common import LLAMA_8B, parser, publish
 
 PLACEMENTS = ["gpu", "-ngl 16", "cpu"]
-STEPS_PER_TURN, SECONDS, LEAST_PAIRS = 2, 4.0, 30
+SECONDS, LEAST_PAIRS = 3.0, 150
 
 
 def overhead(model: wb.Model, placement: str) -> dict[str, object]:
-    """Short turns with the profile on and off, so that both see the same machine."""
+    """Single tokens with the profile on and off in turns, so that both see the same machine."""
     profile = wb.profile.Profile()
     with wb.Decoder(model, placement, context=256) as decoder:
 
@@ -25,8 +25,7 @@ def overhead(model: wb.Model, placement: str) -> dict[str, object]:
             decoder.reset(64)
             with timers.recording_into(profile if profiled else None):
                 started = time.perf_counter()
-                for token in range(STEPS_PER_TURN):
-                    decoder.step(token, copy=False)
+                decoder.step(1, copy=False)
                 return time.perf_counter() - started
 
         decoder.fill_random(64)
@@ -54,7 +53,7 @@ def account_and_vram(model: wb.Model, out: Path) -> None:
 def against_nsys(model: wb.Model, out: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         traces = [
-            wb.trace(model, PLACEMENTS[:2], prompt=0, tokens=32, mode=mode, out=Path(scratch, mode), progress=False)
+            wb.trace(model, PLACEMENTS[:2], prompt=0, tokens=24, mode=mode, out=Path(scratch, mode), progress=False)
             for mode in ("replay", "eager")
         ]
     ops = pd.concat([trace.check_ops() for trace in traces])

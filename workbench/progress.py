@@ -1,9 +1,12 @@
-"""Progress bars and notices: on standard error in a terminal, as a widget in a notebook."""
+"""Progress bars and notices: on standard error in a terminal, as HTML in a notebook.
 
-import importlib.util
+A bar is drawn only when it is advanced: a refresh thread would take a core from the code being timed.
+"""
+
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from html import escape
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -15,27 +18,50 @@ def notice(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-@contextmanager
-def progress_bar(total: float, enabled: bool = True) -> Iterator[Advance]:
-    """Yield `advance(description, amount)`.
-
-    The bar is drawn only when advanced: a refresh thread would take a core from the code being timed.
-    """
+def progress_bar(total: float, enabled: bool = True) -> AbstractContextManager[Advance]:
+    """Yields `advance(description, amount)`."""
+    if not enabled:
+        return nullcontext(lambda description, amount: None)
     console = Console(stderr=True)
-    drawable = importlib.util.find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
-    if not (enabled and drawable):
-        last = ""
+    if console.is_jupyter:
+        return _notebook_bar(total)
+    return _terminal_bar(total, console) if console.is_terminal else _log()
 
-        def log(description: str, amount: float) -> None:
-            nonlocal last
-            if enabled and description != last:
-                notice(description)
-            last = description
 
-        yield log
-        return
-    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    label = TextColumn("{task.description}", markup=False)
-    with Progress(*columns, label, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as bar:
+@contextmanager
+def _terminal_bar(total: float, console: Console) -> Iterator[Advance]:
+    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("", total=total)
         yield lambda description, amount: bar.update(task, description=description, advance=amount, refresh=True)
+
+
+@contextmanager
+def _notebook_bar(total: float) -> Iterator[Advance]:
+    from IPython.display import display
+
+    nothing = {"text/plain": "", "text/html": ""}
+    handle, done = display(nothing, raw=True, display_id=True), 0.0
+
+    def advance(description: str, amount: float) -> None:
+        nonlocal done
+        done += amount
+        handle.update({"text/html": f'<progress value="{done}" max="{total}"></progress> {escape(description)}'}, raw=True)
+
+    try:
+        yield advance
+    finally:
+        handle.update(nothing, raw=True)
+
+
+@contextmanager
+def _log() -> Iterator[Advance]:
+    last = ""
+
+    def advance(description: str, amount: float) -> None:
+        nonlocal last
+        if description != last:
+            notice(description)
+        last = description
+
+    yield advance

@@ -76,7 +76,7 @@ class CpuQueue(Queue):
     ) -> Callable[[], None] | None:
         if (nvtx := nvtx_library()) is None:
             return None
-        attributes = ctypes.byref(range_attributes(name, payload))
+        attributes = ctypes.byref(range_attributes(nvtx, name, payload))
         entry = partial(self._library.pool_run_in_range, attributes, nvtx.nvtxRangePushEx, nvtx.nvtxRangePop)
         return self._batch([work], first_stamp, True, entry)
 

@@ -9,7 +9,7 @@ import importlib.metadata
 from ctypes import c_int32, c_uint16
 from functools import cache
 
-_VERSION, _INT64_PAYLOAD, _ASCII_MESSAGE = 3, 2, 1
+_VERSION, _INT64_PAYLOAD, _REGISTERED_MESSAGE = 3, 2, 3
 
 
 class RangeAttributes(ctypes.Structure):
@@ -23,13 +23,20 @@ class RangeAttributes(ctypes.Structure):
         ("reserved", c_int32),
         ("payload", ctypes.c_int64),
         ("message_type", c_int32),
-        ("message", ctypes.c_char_p),
+        ("message", ctypes.c_void_p),
     )
 
 
-def range_attributes(name: str, payload: int) -> RangeAttributes:
+def range_attributes(nvtx: ctypes.CDLL, name: str, payload: int) -> RangeAttributes:
     size = ctypes.sizeof(RangeAttributes)
-    return RangeAttributes(_VERSION, size, (), _INT64_PAYLOAD, 0, payload, _ASCII_MESSAGE, name.encode())
+    return RangeAttributes(_VERSION, size, (), _INT64_PAYLOAD, 0, payload, _REGISTERED_MESSAGE, _registered(nvtx, name))
+
+
+@cache
+def _registered(nvtx: ctypes.CDLL, name: str) -> int | None:
+    """A handle, so that opening a range copies no string."""
+    nvtx.nvtxDomainRegisterStringA.restype = ctypes.c_void_p
+    return nvtx.nvtxDomainRegisterStringA(None, name.encode())
 
 
 @cache

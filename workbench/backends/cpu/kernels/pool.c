@@ -165,12 +165,16 @@ EXPORT void pool_run(Pool *pool, const Call *calls, int count, int position, int
     if (stamps) stamps[0] = started;
 }
 
-/* The same inside an NVTX range, given by its attributes and NVTX's push and pop. */
+/* One call inside an NVTX range, given by its attributes and NVTX's push and pop. */
 EXPORT void pool_run_in_range(const void *attributes, int (*push)(const void *), int (*pop)(void), Pool *pool,
                               const Call *calls, int count, int position, int64_t *stamps) {
+    clock_ns(); /* brings the clock's code into the cache before the range opens */
     push(attributes);
-    pool_run(pool, calls, count, position, stamps);
+    int64_t start = clock_ns();
+    pool_run(pool, calls, count, position, NULL);
+    int64_t end = clock_ns();
     pop();
+    if (stamps) stamps[0] = start, stamps[1] = end;
 }
 
 EXPORT void pool_close(Pool *pool) {
