@@ -9,9 +9,11 @@ import time
 
 import numpy as np
 
-from workbench.backends.base import Block, Copy, Resident
+from workbench.backends.base import Block, Call, Copy, Resident, WeightCopy
 from workbench.backends.cpu.backend import CpuBackend, CpuQueue
+from workbench.backends.widening import widened_pieces
 from workbench.errors import OutOfMemoryError
+from workbench.model.widened import Widened
 
 CONTEXT_BYTES = 3 * 2**20
 
@@ -38,7 +40,8 @@ class StandInBackend(CpuBackend):
         residents = []
         for tensor in tensors:
             block = self.allocate(tensor.nbytes)
-            self.copy(Copy("h2d", block.address, tensor.data.ctypes.data, tensor.nbytes))
+            data = np.concatenate([*widened_pieces(tensor, 5000)]) if isinstance(tensor, Widened) else tensor.data
+            self.copy(Copy("h2d", block.address, data.ctypes.data, tensor.nbytes))
             residents.append(Resident(block.address, block))
         return residents, len(tensors)
 
@@ -70,8 +73,14 @@ class StandInQueue(CpuQueue):
         steps = []
         for index, item in enumerate(work):
             stamp = None if first_stamp is None else first_stamp + 2 * index
-            steps.append(self._copier(item, stamp) if isinstance(item, Copy) else super().prepare([item], stamp, True))
+            steps.append(
+                self._copier(item, stamp) if not isinstance(item, Call) else super().prepare([item], stamp, True)
+            )
         return lambda: self._waiting.extend(steps)
+
+    def begin(self, position, stamp_base):
+        super().begin(position, stamp_base)
+        self._stamp_base = stamp_base
 
     def prepare_in_range(self, *arguments):
         return None
@@ -79,11 +88,18 @@ class StandInQueue(CpuQueue):
     def _copier(self, copy, stamp):
         def run():
             start = time.perf_counter_ns()
-            self._backend.copy(copy)
+            for piece in self._pieces(copy) if isinstance(copy, WeightCopy) else [copy]:
+                self._backend.copy(piece)
             if stamp is not None:
                 self._stamps[self._stamp_base + stamp + np.arange(2)] = start, time.perf_counter_ns()
 
         return run
+
+    def _pieces(self, work):
+        for tensor, address in work.targets:
+            size = tensor.nbytes if work.chosen is None else tensor.nbytes // tensor.shape[0]
+            for start in [0] if work.chosen is None else work.chosen.astype(int) * size:
+                yield Copy("h2d", address + int(start), tensor.data.ctypes.data + int(start), size)
 
     def synchronize(self):
         waiting, self._waiting = self._waiting, []

@@ -46,7 +46,9 @@ def _notebook_bar(total: float) -> Iterator[Advance]:
     def advance(description: str, amount: float) -> None:
         nonlocal done
         done += amount
-        handle.update({"text/html": f'<progress value="{done}" max="{total}"></progress> {escape(description)}'}, raw=True)
+        handle.update(
+            {"text/html": f'<progress value="{done}" max="{total}"></progress> {escape(description)}'}, raw=True
+        )
 
     try:
         yield advance

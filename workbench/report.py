@@ -67,6 +67,8 @@ def _run_details(run: Results) -> Iterator[str]:
     yield _image(plots.time_by_op, run.time_by_op()) + _image(plots.layer_heatmap, run.time_by_layer())
     if run.roofline()["bandwidth_pct"].notna().any():
         yield _image(plots.roofline, run.roofline())
+    if len(run.experts):
+        yield _image(plots.expert_use, run.expert_use())
     if len(run.records):
         yield _image(plots.timeline, run.records)
 

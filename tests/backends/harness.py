@@ -5,9 +5,10 @@ import ctypes
 import numpy as np
 
 from workbench.backends.lowering import Addresses, lower
+from workbench.opset import Route
+from workbench.opset.workspace import workspace_bytes
 from workbench.profile.labels import op_label
 from workbench.profile.runner import Runner
-from workbench.schedule.arenas import workspace_bytes
 
 from ..support import nmse
 
@@ -55,6 +56,8 @@ class Harness:
         addresses |= {value: self.poison(value.nbytes(tokens)) for value in op.outputs}
         if hasattr(op, "cache") and op.cache not in self.caches:
             self.caches[op.cache] = self.poison(op.cache.nbytes(self.capacity))
+        if isinstance(op, Route):
+            self.caches[op.routing] = self.put(np.zeros(op.routing.experts, np.int32))
         weights = {tensor: self.runner.acquire([tensor])[tensor] for tensor in op.tensors}
         workspace = self.poison(workspace_bytes(op, tokens))
         at = Addresses(addresses.__getitem__, weights, self.caches, self.capacity, workspace)

@@ -16,8 +16,9 @@ FIXED = [value for value in vars(sources).values() if isinstance(value, sources.
 FAMILIES = {
     "rows": FIXED + [sources.gather(dtype) for dtype in WEIGHT_TYPES],
     "attention": [
-        *(sources.prefill_attention(*sizes) for sizes in [(128, 128), (22, 22), (96, 40)]),
-        *(sources.decode_attention(*sizes) for sizes in [(128, 128, 4), (22, 22, 1), (256, 256, 8)]),
+        sources.attention(stage, *caches)
+        for stage in ("prepare", "prefill", "decode")
+        for caches in [((128, False), (128, False), 4), ((22, False), (22, False), 1), ((96, True), (256, True), 8)]
     ],
     **{
         kind: [

@@ -7,7 +7,9 @@ from workbench import Tensor
 from workbench.model.tensor import block_size
 from workbench.opset import (
     Attention,
+    Combine,
     Embed,
+    Experts,
     KVSpec,
     Linear,
     Map,
@@ -16,6 +18,8 @@ from workbench.opset import (
     RMSNorm,
     Rope,
     Rotation,
+    Route,
+    Routing,
     Softmax,
     Value,
 )
@@ -187,6 +191,55 @@ def test_attention(backend, heads, kv_heads, size, value_size, fused, rng):
             inputs = [normal(rng, tokens, value.width) for value in op.inputs]
             assert harness.error(op, inputs, position) <= F16, (position, tokens)
             position += tokens
+
+
+@pytest.mark.parametrize("types", [("q8_0", "q8_0"), ("q8_0", "f16"), ("f16", "q8_0")], ids="/".join)
+@pytest.mark.parametrize(("size", "value_size"), [(128, 128), (96, 32)])
+def test_attention_over_a_quantised_cache(backend, size, value_size, types, rng):
+    op = Attention(
+        inputs=values(6 * size, 2 * size, 2 * value_size),
+        outputs=values(6 * value_size),
+        cache=KVSpec("kv", 0, 2, size, value_size, types),
+        scale=size**-0.5,
+        rotations=(rotation(size, size // 2, False),) * 2,
+    )
+    with Harness(backend, capacity=303) as harness:
+        for position, tokens in [(0, 1), (1, 1), (2, 299), (301, 1), (302, 1)]:
+            assert harness.error(op, [normal(rng, tokens, value.width) for value in op.inputs], position) <= QUANTISED
+
+
+@pytest.mark.parametrize(("width", "experts", "used", "tokens"), [(37, 5, 5, 3), (2100, 130, 8, 70), (64, 1024, 1, 1)])
+def test_route_and_combine(backend, width, experts, used, tokens, rng):
+    routing = Routing("r", 0, width, experts, used)
+    route = Route(inputs=values(width, experts), outputs=values(routing.row_width), routing=routing)
+    combine = Combine(inputs=values(used * width, routing.row_width, width), outputs=values(width), routing=routing)
+    x, logits = normal(rng, tokens, width), normal(rng, tokens, experts).round(1)  # with ties
+    with Harness(backend) as harness:
+        (routed,), (expected,) = harness.run(route, [x, logits]), route.reference([x, logits], 0, {})
+        assert np.allclose(routed, expected, rtol=0, atol=1e-6)
+        counts = harness.get(harness.caches[routing], experts).view(np.int32)
+        assert np.array_equal(counts, np.bincount(routing.chosen(expected).ravel(), minlength=experts))
+        assert harness.error(combine, [normal(rng, tokens, used * width), routed, x]) <= F32
+        (damaged,) = harness.run(route, [x, logits * np.nan])
+        assert (routing.chosen(damaged) == np.arange(used)).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 600])
+@pytest.mark.parametrize("dtype", ["F32", "F16", "Q8_0", "Q4_K", "Q6_K"])
+def test_experts_read_only_those_chosen(backend, dtype, tokens, rng):
+    routing, rows = Routing("r", 0, 256, 7, 2), 70
+    logits = normal(rng, tokens, 7) + np.array([9, 0, 0, -99, 0, 0, 0], np.float32)  # one gets all, one none
+    route = Route(inputs=values(256, 7), outputs=values(routing.row_width), routing=routing)
+    (routed,) = route.reference([normal(rng, tokens, 256), logits], 0, {})
+    stacks = tuple(Projection(random_tensor(dtype, (7, rows, 256), rng)) for _ in range(2))
+    for stack in stacks:
+        stack.matrix.data.reshape(7, -1)[3] = 0xFF  # NaN
+    common = {"outputs": values(2 * rows), "routing": routing}
+    gated = Experts(inputs=route.outputs, projections=stacks, gated=True, **common)
+    per_slot = Experts(inputs=values(2 * 256, routing.row_width), projections=stacks[:1], **common)
+    with Harness(backend) as harness, np.errstate(invalid="ignore"):
+        assert harness.error(gated, [routed]) <= tolerance(dtype)
+        assert harness.error(per_slot, [normal(rng, tokens, 2 * 256), routed]) <= tolerance(dtype)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])

@@ -29,7 +29,9 @@ def test_the_tables_agree_with_each_other(gpu):
         assert set(own.ops.query("role != 'overhead'")["calls"]) == {passes}
         assert set(own.records["step"]) == {own.records["step"].iloc[0]}
     assert (
-        runs.query("phase == 'decode'")[["latency_p99_us", "sampling_us", "cpu_bandwidth_gb_per_s"]]
+        runs.query("phase == 'decode' and placement != 'gpu'")[
+            ["latency_p99_us", "sampling_us", "cpu_bandwidth_gb_per_s"]
+        ]
         .gt(0)
         .all(axis=None)
     )

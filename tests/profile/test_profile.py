@@ -11,7 +11,7 @@ from workbench.profile.exposure import exposed
 from workbench.profile.labels import Label, transfer_label
 
 from ..decoder.test_logits import MIXED, MODES
-from ..support import TINY
+from ..support import TINY, TINY_MOE
 
 
 @settings(derandomize=True)
@@ -43,22 +43,23 @@ def test_a_long_kernel_is_not_charged_to_the_copy_or_the_wait_after_it():
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("placement", MIXED)
-def test_counted_transfers_are_the_schedules(gpu, placement, mode):
-    with wb.Decoder(TINY, placement, mode=mode) as decoder:
-        with wb.profile.record() as profile:
-            made_before = len(getattr(gpu, "copies", []))
-            decoder.prefill(range(9))
-            decoder.step(1)
-        predicted = [(t.direction, t.value.nbytes(tokens)) for tokens in (9, 1) for t in decoder.schedule.transfers()]
+@pytest.mark.parametrize("model", [TINY, TINY_MOE])
+def test_counted_transfers_are_the_schedules(gpu, model, placement, mode):
+    with wb.Decoder(model, placement, context=64, mode=mode) as decoder, wb.profile.record() as profile:
+        made_before = len(getattr(gpu, "copies", []))
+        decoder.prefill(range(40))
+        decoder.step(1)
+    predicted = [copy for tokens in (40, 1) for copy in decoder.schedule.copies(tokens)]
     records = profile.records()
     counted = records[records["category"] == "transfer"]
-    assert list(zip(counted["direction"], counted["bytes"], strict=True)) == predicted
+    assert sorted(zip(counted["direction"], counted["kind"], counted["bytes"], strict=True)) == sorted(predicted)
     if hasattr(gpu, "copies"):
-        assert gpu.copies[made_before:] == predicted
+        made = gpu.copies[made_before:]
+        assert (len(made), sum(nbytes for _, nbytes in made)) == tuple(counted[["copies", "bytes"]].sum())
     # Every op left stamps, in the schedule's order, inside its own token.
     ops = records[records["category"] == "op"]
-    scheduled = [(op.name, segment.device) for segment in decoder.schedule.segments for op in segment.ops]
-    for step in (0, 1):
+    for step, tokens in enumerate((40, 1)):
+        scheduled = [(op.name, part.device) for part in decoder.schedule.for_tokens(tokens).segments for op in part.ops]
         assert list(ops[ops["step"] == step][["op", "device"]].itertuples(index=False, name=None)) == scheduled
     assert (ops["end_us"] >= ops["start_us"]).all()
 

@@ -3,6 +3,8 @@ import pytest
 
 import workbench as wb
 
+from ..support import TINY_MOE, quick_bench
+
 
 def test_every_plot_draws_on_given_axes_with_a_title_and_a_label(results):
     one = results.select(placement="-ngl 3", phase="decode", depth=0)
@@ -11,6 +13,7 @@ def test_every_plot_draws_on_given_axes_with_a_title_and_a_label(results):
         "account": results.account(), "time_by_op": results.time_by_op(), "layer_heatmap": one.time_by_layer(),
         "roofline": one.roofline(), "timeline": one.records,
     }  # fmt: skip
+    tables["expert_use"] = quick_bench(TINY_MOE).expert_use()
     assert set(tables) == set(wb.plots.__all__)
     for name, table in tables.items():
         figure, ax = plt.subplots()

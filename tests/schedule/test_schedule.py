@@ -6,7 +6,7 @@ import pytest
 import workbench as wb
 from workbench.program import build_program
 from workbench.schedule import build_schedule
-from workbench.schedule.assign import assign_devices
+from workbench.schedule.assign import assign
 from workbench.schedule.segments import cut_segments
 from workbench.sources.shapes import Shape
 from workbench.sources.synthetic import write_random_model
@@ -48,7 +48,7 @@ def test_free_ops_go_where_brute_force_finds_the_fewest_crossings(tmp_path):
 
     for _ in range(40):
         rules = [wb.placement.Rule(f"^{name}$", "cpu") for name in model.tensors if rng.random() < 0.5]
-        chosen = assign_devices(program, wb.Placement(rules=rules, kv_on_cpu=bool(rng.integers(2))))
+        chosen = assign(program, wb.Placement(rules=rules, kv_on_cpu=bool(rng.integers(2)))).devices
         options = (dict(zip(free, p, strict=True)) for p in itertools.product(["cpu", "cuda:0"], repeat=len(free)))
         assert crossings(chosen) == min(crossings([o.get(i, d) for i, d in enumerate(chosen)]) for o in options)
 

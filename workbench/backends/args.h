@@ -9,8 +9,9 @@
 typedef enum { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K } Format;
 typedef enum { MAP_COPY, MAP_SILU, MAP_SWIGLU, MAP_MUL, MAP_ADD } MapFunction;
 typedef enum { KERNEL_GATHER, KERNEL_LINEAR, KERNEL_NORM, KERNEL_ROPE, KERNEL_SOFTMAX, KERNEL_MAP,
-               KERNEL_ATTENTION, KERNEL_READ } Kernel;
+               KERNEL_ATTENTION, KERNEL_READ, KERNEL_ROUTE, KERNEL_COMBINE } Kernel;
 
+#define MAX_EXPERTS 1024
 #define MAX_SPLITS 64 /* pieces that one token's attention is cut into along the context */
 
 typedef struct {
@@ -28,8 +29,27 @@ typedef struct {
     const float *bias; /* optional */
     float *out;
     int format;
-    int rows;
+    int rows; /* of one expert, where there are experts */
 } Matrix;
+
+/* The slots order[first] to order[first + count - 1], which all chose `expert`. */
+typedef struct {
+    int expert;
+    int first;
+    int count;
+} SlotGroup;
+
+/* For matrices that are stacks of experts. A slot is one of a token's `used` choices. */
+typedef struct {
+    const float *ids;  /* optional; each token's expert numbers, `stride` floats after the last token's */
+    SlotGroup *groups; /* in the workspace; the first entry's count says how many follow */
+    int *order;        /* in the workspace */
+    int stride;
+    int used;
+    int experts; /* 1 where there are none */
+} Routing;
+
+#define EXPERT_OF(r, slot) ((int)(r)->ids[(long long)((slot) / (r)->used) * (r)->stride + (slot) % (r)->used])
 
 /* out = matrix * norm(x) + bias for each matrix; all are dense or all quantised. With `gated`, the one
  * output is silu(first) * second. `residual` is added to the one output. */
@@ -39,12 +59,39 @@ typedef struct {
     const float *residual; /* optional */
     void *workspace;       /* x in the form that the kernel multiplies */
     Matrix matrices[3];
+    Routing routing;
     int count;
     int columns;
-    int tokens;
+    int x_stride;
+    int tokens; /* rows of x */
+    int slots;  /* rows of each output: slot s multiplies row s / (slots / tokens) */
     int gated;
     float epsilon;
 } LinearArgs;
+
+/* Writes rows of `stride`: x, then the `used` best experts, then their weights. Counts each choice. */
+typedef struct {
+    const float *x;
+    const float *logits;
+    float *out;
+    int *counts;
+    int tokens;
+    int width;
+    int stride;
+    int experts;
+    int used;
+} RouteArgs;
+
+typedef struct {
+    const float *slots;
+    const float *weights;  /* each token's are `stride` floats after the last token's */
+    const float *residual; /* optional */
+    float *out;
+    int tokens;
+    int width;
+    int stride;
+    int used;
+} CombineArgs;
 
 /* For RMS norm, and for softmax, which leaves `weight` and `epsilon` alone. */
 typedef struct {
@@ -84,6 +131,12 @@ typedef struct {
     int period;
 } MapArgs;
 
+/* Keys or values [kv_heads][capacity][size]: float16, or for q8_0 int8 with a float16 scale per 32. */
+typedef struct {
+    void *data;
+    unsigned short *scales; /* optional */
+} Cache;
+
 /* Queries stand at positions [position, position + tokens). The `new_tokens` rows of k and v are
  * stored first, so that they end where the queries end. */
 typedef struct {
@@ -91,9 +144,9 @@ typedef struct {
     const float *k;
     const float *v;
     float *out;
-    unsigned short *keys;   /* float16 [kv_heads][capacity][head_size] */
-    unsigned short *values; /* float16 [kv_heads][capacity][value_size] */
-    float *workspace;       /* prepared queries, then [heads][MAX_SPLITS][value_size + 2] partial results */
+    Cache keys;
+    Cache values;
+    float *workspace; /* prepared queries, then [heads][MAX_SPLITS][value_size + 2] partial results */
     HeadArgs q_head;
     HeadArgs k_head;
     int tokens;

@@ -55,7 +55,28 @@ class Copy:
     nbytes: int
 
 
-Work = Call | Copy
+@dataclass(frozen=True)
+class WeightCopy:
+    """Tensors on their way to their addresses, beside the work queued just before.
+
+    It waits only for work that was queued before the previous WeightCopy, so consecutive ones must go to
+    different memory. Work queued after it waits for it. With `chosen`, which holds expert numbers once the
+    work before has finished, only those experts are copied.
+    """
+
+    targets: tuple[tuple[Tensor, int], ...]
+    chosen: np.ndarray | None = None
+
+
+Work = Call | Copy | WeightCopy
+
+
+def in_turn(steps: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    def run() -> None:
+        for step in steps:
+            step()
+
+    return steps[0] if len(steps) == 1 else run
 
 
 class Queue(ABC):
@@ -90,8 +111,12 @@ class Queue(ABC):
     def align_clock(self) -> None:  # noqa: B027
         """Called before the first stamp of each reading is taken."""
 
-    def synchronize(self) -> None:  # noqa: B027
-        """Wait for all work."""
+    synchronize: Callable[[], None]  # of an asynchronous queue: waits for all work
+
+    def drain(self) -> None:
+        """Wait for whatever is under way, after a batch was interrupted."""
+        if self.asynchronous:
+            self.synchronize()
 
     @abstractmethod
     def close(self) -> None: ...
@@ -128,6 +153,10 @@ class Backend(ABC):
     @abstractmethod
     def place(self, tensors: list[Tensor]) -> tuple[list[Resident], int]:
         """Put tensors where kernels can read them; also returns how many copies that took."""
+
+    def count_copies(self, work: WeightCopy) -> int:
+        """How many copies the driver will see."""
+        return len(work.targets) * (1 if work.chosen is None else len(work.chosen))
 
     @abstractmethod
     def open_queue(self, threads: int) -> Queue: ...

@@ -6,7 +6,26 @@ from typing import Any
 
 from ..errors import UnsupportedError
 from ..model import Tensor
-from ..opset import Attention, Embed, KVSpec, Linear, Map, Norm, Op, RMSNorm, Rope, Rotation, Softmax, Value
+from ..opset import (
+    Attention,
+    Combine,
+    Embed,
+    Experts,
+    KVSpec,
+    Linear,
+    Map,
+    Norm,
+    Op,
+    RMSNorm,
+    Rope,
+    Rotation,
+    Route,
+    Routing,
+    Softmax,
+    Value,
+)
+from ..opset.operands import VALUE_BYTES
+from ..opset.workspace import input_bytes
 from .args import C
 from .base import Call, Resident
 
@@ -19,7 +38,7 @@ MAX_TOKENS = 2**15  # in one call: a grid's second dimension ends at 65,535
 class Addresses:
     value: Callable[[Value], int]
     weights: Mapping[Tensor, Resident]
-    caches: Mapping[KVSpec, int]
+    state: Mapping[KVSpec | Routing, int]  # caches, and each router's counts of its choices
     capacity: int
     workspace: int
 
@@ -38,7 +57,7 @@ def lower(op: Op, tokens: int, at: Addresses, new_tokens: int | None = None) -> 
             args = C.GatherArgs(at.tensor(table), x, out, getattr(C, table.dtype), table.rows, width, rows)
             return Call(C.KERNEL_GATHER, args, (table.dtype,))
         case Linear():
-            return Call(C.KERNEL_LINEAR, _linear(op, rows, at), tuple(matrix.dtype for matrix in op.weights))
+            return Call(C.KERNEL_LINEAR, _linear(op, tokens, at), tuple(matrix.dtype for matrix in op.weights))
         case RMSNorm(norm=norm):
             size = norm.weight.size
             args = C.RowArgs(x, at.tensor(norm.weight), out, rows * width // size, size, norm.epsilon)
@@ -53,6 +72,13 @@ def lower(op: Op, tokens: int, at: Addresses, new_tokens: int | None = None) -> 
             period = op.inputs[-1].rows(tokens) * width
             args = C.MapArgs(x, second, out, getattr(C, f"MAP_{function.upper()}"), rows * width, period)
             return Call(C.KERNEL_MAP, args)
+        case Route(routing=r):
+            args = C.RouteArgs(x, at.value(op.inputs[1]), out, at.state[r], rows, r.width, width, r.experts, r.used)
+            return Call(C.KERNEL_ROUTE, args)
+        case Combine(routing=r):
+            shares = at.value(op.inputs[1]) + (r.width + r.used) * VALUE_BYTES
+            residual = at.value(op.inputs[2]) if len(op.inputs) == 3 else None
+            return Call(C.KERNEL_COMBINE, C.CombineArgs(x, shares, residual, out, rows, width, r.row_width, r.used))
         case Attention():
             return Call(C.KERNEL_ATTENTION, _attention(op, tokens, new_tokens or tokens, at))
     raise TypeError(f"no kernel for {op.name}")
@@ -64,16 +90,23 @@ def _linear(op: Linear, tokens: int, at: Addresses) -> Any:
         residual=at.value(op.inputs[1]) if op.has_residual else None,
         workspace=at.workspace,
         count=len(op.projections),
-        columns=op.inputs[0].width,
-        tokens=tokens,
+        routing=C.Routing(experts=1),
+        columns=op.weights[0].columns,
+        x_stride=op.inputs[0].width * op.inputs[0].rows(tokens) // op.input_rows(tokens),
+        tokens=op.input_rows(tokens),
+        slots=op.slots(tokens),
         gated=op.gated,
     )
+    if isinstance(op, Experts):
+        r, order = op.routing, at.workspace + input_bytes(op, tokens)
+        ids = at.value(op.inputs[-1]) + r.width * VALUE_BYTES
+        args.routing = C.Routing(ids, order + args.slots * VALUE_BYTES, order, r.row_width, r.used, r.experts)
     if op.norm:
         args.norm, args.epsilon = at.tensor(op.norm.weight), op.norm.epsilon
     for index, projection in enumerate(op.projections):
         matrix, out = projection.matrix, at.value(op.outputs[0 if op.gated else index])
         args.matrices[index] = C.Matrix(
-            at.tensor(matrix), at.tensor(projection.bias), out, getattr(C, matrix.dtype), matrix.rows
+            at.tensor(matrix), at.tensor(projection.bias), out, getattr(C, matrix.dtype), matrix.shape[-2]
         )
     return args
 
@@ -90,10 +123,11 @@ def _head(norm: Norm | None, rotation: Rotation | None, at: Addresses) -> Any:
 
 def _attention(op: Attention, tokens: int, new_tokens: int, at: Addresses) -> Any:
     cache = op.cache
+    planes = {name: at.state[cache] + offset for name, offset in cache.plane_offsets(at.capacity).items()}
     return C.AttentionArgs(
         *(at.value(value) for value in op.inputs + op.outputs),
-        keys=at.caches[cache],
-        values=at.caches[cache] + cache.key_bytes(at.capacity),
+        keys=C.Cache(planes["keys"], planes.get("keys scales")),
+        values=C.Cache(planes["values"], planes.get("values scales")),
         workspace=at.workspace,
         q_head=_head(op.norms[0], op.rotations[0], at),
         k_head=_head(op.norms[1], op.rotations[1], at),

@@ -1,5 +1,7 @@
 """The memory bandwidth that a device reaches when it does nothing but read."""
 
+import os
+
 import numpy as np
 
 from ..backends import get_backend
@@ -19,7 +21,8 @@ _PASSES = 5
 
 def cpu_bandwidth(model: Model, threads: int) -> float:
     """GB/s over the model's own file, which takes no extra memory; for a small model, over 256 MiB."""
-    data = max(model.mapped_files, key=len)[:_MOST_BYTES]
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    data = max(model.mapped_files, key=len)[: min(_MOST_BYTES, memory // 4)]  # what stays in RAM between passes
     if data.nbytes < _LEAST_BYTES:
         data = np.ones(_LEAST_BYTES, np.uint8)
     return _read(CPU, threads, data.ctypes.data, data.nbytes)

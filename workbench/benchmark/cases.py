@@ -3,7 +3,9 @@
 import itertools
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,12 @@ from ..errors import ContextFullError, WorkbenchError, WorkbenchWarning, whole_n
 from ..model import Model
 from ..placement import Placement
 from ..program import build_program
-from ..schedule.assign import assign_devices
+from ..schedule.assign import assign
 from ..schedule.schedule import CONTEXT_PADDING
 from ..sources import Source, load
 from ..units import parse_size, round_up
 
+_TEXT = Path(__file__).with_name("text.txt")
 DEPTH_FILLS = ("random", "prefill")
 Counts = int | Iterable[int]
 
@@ -39,6 +42,7 @@ class Case:
     threads: int
     mode: str
     vram: int | None
+    cold: bool = False
 
     @property
     def work(self) -> tuple[Model, str, int, int]:
@@ -46,8 +50,8 @@ class Case:
         return self.model, self.phase, self.tokens, self.depth
 
     def ids(self) -> tuple[list[int], list[int]]:
-        """The tokens up to the depth, and those that are timed: seeded, so the same for every placement."""
-        ids = np.random.default_rng(0).integers(0, self.model.config.vocab_size, self.depth + self.tokens).tolist()
+        """The tokens up to the depth, and those that are timed: the same for every placement."""
+        ids = _tokens(self.model, self.depth + self.tokens)
         return ids[: self.depth], ids[self.depth :]
 
     def check(self) -> None:
@@ -59,10 +63,7 @@ class Case:
 
     def gpu(self) -> str | None:
         """The GPU that the case needs, if any."""
-        return next(
-            (device for device in assign_devices(build_program(self.model), self.placement) if device != CPU),
-            None,
-        )
+        return next((name for name in assign(build_program(self.model), self.placement).devices if name != CPU), None)
 
     def open(self) -> Decoder:
         with warnings.catch_warnings():
@@ -77,7 +78,8 @@ class Case:
             "random_weights": self.model.is_random,
             "placement": str(self.placement),
             "depth_fill": self.depth_fill if self.depth else "",
-            "kv_type": "f16",
+            "kv_type": self.placement.kv_type,
+            "cold": self.cold,
             "vram_budget_bytes": self.vram,
             "load_s": self.model.load_seconds,
             **{
@@ -90,8 +92,24 @@ class Case:
         return f"{self.placement}: {self.phase} of {self.tokens}" + (f" at depth {self.depth}" if self.depth else "")
 
 
+def _tokens(model: Model, count: int) -> list[int]:
+    """Real text, repeated as needed, because routing depends on it. Without a real tokenizer, seeded random ids."""
+    size = model.config.vocab_size
+    if not model.is_random:
+        with suppress(WorkbenchError):
+            if (ids := model.tokenizer.encode(_TEXT.read_text("utf-8"))) and max(ids) < size:
+                return np.resize(ids, count).tolist()
+    return np.random.default_rng(0).integers(0, size, count).tolist()
+
+
+def _routes_by_text(model: Model) -> bool:
+    return (
+        bool(model.metadata.get(f"{model.architecture}.expert_count")) and model.has_tokenizer and not model.is_random
+    )
+
+
 def default_placements(model: Model) -> list[str]:
-    return ["cpu", f"-ngl {model.config.blocks // 2 + 1}", "gpu"]
+    return ["cpu", "experts-cpu" if model.config.experts else f"-ngl {model.config.blocks // 2 + 1}", "gpu"]
 
 
 def make_cases(
@@ -105,11 +123,12 @@ def make_cases(
     vram: int | str | None,
     threads: Counts | None,
     mode: str,
-    depth_fill: str,
+    depth_fill: str | None,
+    cold: bool = False,
 ) -> list[Case]:
     """Every combination. Bad arguments are refused here, before anything runs."""
     check_mode(mode)
-    if depth_fill not in DEPTH_FILLS:
+    if depth_fill not in (None, *DEPTH_FILLS):
         raise WorkbenchError(f"depth_fill must be 'random' or 'prefill', not {depth_fill!r}")
     work = [("prefill", count) for count in _counts("prompt", prompt, 0) if count]
     work += [("decode", count) for count in _counts("tokens", tokens, 0) if count]
@@ -131,11 +150,12 @@ def make_cases(
             chosen = given or [Placement.parse(CPU), Placement.parse(FIRST_GPU)]
         for text in [text for placement in chosen for text in placement.warnings(loaded)]:
             warnings.warn(text, WorkbenchWarning, stacklevel=3)
+        fill = depth_fill or ("prefill" if _routes_by_text(loaded) else "random")
         unique = {str(placement): placement for placement in chosen}.values()
         for (phase, count), at, placement, team, size in itertools.product(work, depths, unique, teams, batches):
             if phase == "prefill" or size == batches[0]:  # the batch size does not touch decode
                 room = fixed_context or round_up(at + count, CONTEXT_PADDING)
-                cases.append(Case(loaded, placement, phase, count, at, depth_fill, room, size, team, mode, budget))
+                cases.append(Case(loaded, placement, phase, count, at, fill, room, size, team, mode, budget, cold))
     _require_one_valid(cases)
     return cases
 

@@ -1,5 +1,6 @@
 """Measures a case on the workbench's own Decoder."""
 
+import shlex
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +12,13 @@ from ..backends import get_backend
 from ..decoder import Decoder, Sampler, Snapshot
 from ..device_names import CPU
 from ..errors import WorkbenchError
+from ..opset import Embed
 from ..opset.reference import softmax
 from ..profile import timers
 from .bandwidth import cpu_bandwidth, gpu_bandwidth
 from .cases import Case
 from .conditions import worst_gpu_state
+from .disk import DiskUse, bottleneck, working_set_bytes
 from .passes import ProfiledPass, timed_pass, warm_up
 from .trial import ROUNDS, Effort, Trial
 
@@ -38,6 +41,7 @@ class OwnTrial(Trial):
         super().__init__(case, effort)
         self._shared = shared
         self._profiled: list[ProfiledPass] = []
+        self._disk = DiskUse()
         self._gpu_states: list[dict[str, Any]] = []
 
     def measure(self, repeats: int) -> list[np.ndarray]:
@@ -51,11 +55,17 @@ class OwnTrial(Trial):
             compiled_in_warm_up = _compile_seconds(decoder)
             timings = []
             for _ in range(repeats):
-                with self.cpu_load:
+                if case.cold:
+                    case.model.evict()
+                with self.cpu_load, self._disk:
                     steps, logits = timed_pass(decoder, case, ids)
                 timings.append(steps)
                 self._gpu_states += [gpu.state()] if gpu else []
             if is_first:
+                self.run |= {
+                    "host_working_set_bytes": working_set_bytes(),
+                    "flags": shlex.join(decoder.placement.flags),
+                }
                 self._check_logits(logits.astype(np.float64))
             if is_first or (self.rounds < ROUNDS and timings[-1].sum() < _CHEAP_PASS_US):
                 with timers.record():
@@ -70,7 +80,8 @@ class OwnTrial(Trial):
                 self.run["warmup_s"] = max(warm_up_seconds - compiled_in_warm_up, 0)
                 self.run["text"] = _sample_text(decoder) if case.phase == "decode" else ""
                 _compile_seconds(decoder)  # what the text needed is no run's
-            devices = decoder.schedule.devices
+            # Measuring the CPU's bandwidth brings the whole file in, so it is done only where it is of use.
+            devices = [name for name in decoder.schedule.devices if name != CPU or _cpu_computes(decoder)]
         if is_first:
             self._measure_bandwidth(devices)
         return timings
@@ -128,7 +139,16 @@ class OwnTrial(Trial):
             median = sorted(self._profiled, key=lambda taken: taken.wall_us)[(len(self._profiled) - 1) // 2]
             columns, self.tables = median.rows(self._memory)
             self.run |= columns | worst_gpu_state(self._gpu_states)
+            tokens = len(self._repeats) * self.case.tokens
+            self.run["disk_bytes_per_token"] = self._disk.bytes / tokens
+            self.run["major_faults_per_token"] = self._disk.faults / tokens
+            bandwidth, disk_bytes = self.run.get("cpu_bandwidth_gb_per_s"), self._disk.bytes / len(self._repeats)
+            self.run["bottleneck"] = bottleneck(self.tables["ops"], self.tables["transfers"], disk_bytes, bandwidth)
         return super().finish()
+
+
+def _cpu_computes(decoder: Decoder) -> bool:
+    return any(not isinstance(op, Embed) for op in decoder.schedule.ops(CPU))
 
 
 def _compile_seconds(decoder: Decoder) -> float:

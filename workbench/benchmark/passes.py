@@ -48,13 +48,19 @@ def warm_up(decoder: Decoder, case: Case, ids: list[int]) -> float:
 class ProfiledPass:
     profile: Profile
     wall_us: float
+    experts: pd.DataFrame
 
     @classmethod
     def take(cls, decoder: Decoder, case: Case, ids: list[int]) -> "ProfiledPass":
         """The decoder must have been warmed up inside a `profile.record()` block."""
+        counted = decoder.model.config.experts and timers.state.capture is None  # a trace gets no extra copies
+        if counted:
+            decoder.expert_use(clear=True)
+        if case.cold:
+            decoder.model.evict()
         with timers.record() as profile:
             steps, _ = timed_pass(decoder, case, ids)
-        return cls(profile, float(steps.sum()))
+        return cls(profile, float(steps.sum()), decoder.expert_use() if counted else pd.DataFrame())
 
     def rows(self, memory: pd.DataFrame) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         """Columns of the runs table, and the run's rows in the others."""
@@ -65,4 +71,5 @@ class ProfiledPass:
             moved = transfers[transfers["direction"] == direction]
             run |= {f"{direction}_count": moved["count"].sum(), f"{direction}_bytes": moved["bytes"].sum()}
         ops = op_table(records, self.profile.tick_ns)
-        return run, {"ops": ops, "transfers": transfers, "memory": memory, "records": one_step(records)}
+        tables = {"ops": ops, "transfers": transfers, "memory": memory, "experts": self.experts}
+        return run, tables | {"records": one_step(records)}

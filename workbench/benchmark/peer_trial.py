@@ -8,7 +8,8 @@ import numpy as np
 
 from ..backends import get_backend
 from ..device_names import CPU
-from ..errors import WorkbenchError
+from ..errors import DeviceUnavailableError, WorkbenchError
+from ..placement.placement import OFFLOAD_BATCH
 from ..results.llama_bench import ENGINE, parse_json
 from .cases import Case
 from .trial import Effort, Trial
@@ -23,14 +24,25 @@ def find_llama_bench(given: str | os.PathLike[str]) -> str:
 
 def placement_arguments(case: Case, gpu: str | None) -> list[str]:
     """llama-bench's spelling of the placement. With no device it cannot lend the GPU to a CPU prefill."""
-    if gpu is None:
-        return ["-ngl", "0", "-dev", "none"]
     placement = case.placement
+    ours_alone = placement.headroom is not None or placement.offload_batch not in (None, OFFLOAD_BATCH) or case.cold
+    if ours_alone or any(rule.residency != "resident" for rule in placement.rules):
+        raise DeviceUnavailableError("llama-bench has no way to run this case")
+    kv_types = ["-ctk", placement.kv_types[0], "-ctv", placement.kv_types[1]]
+    if gpu is None:
+        return ["-ngl", "0", "-dev", "none", *kv_types]
     layers = case.model.config.blocks + 1 if placement.gpu_layers is None else placement.gpu_layers
     arguments = ["-ngl", str(0 if placement.gpu == CPU else layers), "-dev", gpu.upper().replace(":", "")]
     if placement.rules:
         arguments += ["-ot", ";".join(map(str, placement.rules))]
-    return [*arguments, "-nkvo", str(int(placement.kv_on_cpu))]
+    return [
+        *arguments,
+        *kv_types,
+        "-nopo",
+        str(int(placement.offload_batch is None)),
+        "-nkvo",
+        str(int(placement.kv_on_cpu)),
+    ]
 
 
 class PeerTrial(Trial):

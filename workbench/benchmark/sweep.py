@@ -38,7 +38,8 @@ def bench(
     mode: str = "replay",
     *,
     time_limit: float = 10.0,
-    depth_fill: str = "random",
+    depth_fill: str | None = None,
+    cold: bool = False,
     llama_bench: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -48,6 +49,8 @@ def bench(
     Every argument that takes a count, and `model`, also takes a list to sweep over. `placements` defaults
     to the CPU, half the blocks on the GPU, and the GPU. Without `repeats`, a case repeats until its noise
     settles or it has used `time_limit` seconds. A case that cannot run becomes a row with the reason.
+    `depth_fill` is "random" or "prefill"; by default only a real model with experts gets the latter. With
+    `cold`, the model is dropped from memory before each repeat.
     With `llama_bench`, the path of that program, llama.cpp runs each case too. With `out`, rows are saved
     as they finish, and cases that the folder already holds are not measured again.
     """
@@ -55,7 +58,7 @@ def bench(
     if not (isinstance(time_limit, int | float) and time_limit > 0):
         raise WorkbenchError(f"time_limit must be a positive number of seconds, not {time_limit!r}")
     peer = None if llama_bench is None else find_llama_bench(llama_bench)
-    cases = make_cases(model, placements, prompt, tokens, depth, context, batch, vram, threads, mode, depth_fill)
+    cases = make_cases(model, placements, prompt, tokens, depth, context, batch, vram, threads, mode, depth_fill, cold)
     if mode == "eager" and len({case.placement for case in cases}) > 1:
         message = "eager mode is bound by launch cost, so it can rank placements wrongly; rank them in replay mode"
         warnings.warn(message, WorkbenchWarning, stacklevel=2)
@@ -67,7 +70,6 @@ def bench(
         "repeats": repeats,
         "time_limit_s": time_limit,
         "rounds": ROUNDS,
-        "tokens": "seeded random ids",
     }
     groups = _trials(cases, effort, peer, machine)
 

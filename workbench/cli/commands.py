@@ -38,7 +38,8 @@ def bench(
     time_limit: Annotated[float, Option(metavar="S", help="Seconds after which a case stops repeating.")] = 10.0,
     mode: o.Mode = "replay",
     vram: o.Vram = None,
-    depth_fill: o.DepthFill = "random",
+    depth_fill: o.DepthFill = None,
+    cold: Annotated[bool, Option("--cold", help="Drop the model from memory before each repeat.")] = False,
     llama_bench: Annotated[str | None, Option(metavar="PATH", help="Run llama.cpp's llama-bench in turns.")] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Where to save, or resume. By default under data/runs.")
@@ -53,7 +54,7 @@ def bench(
     folder = out or Path("data", "runs", f"{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
     results = wb.bench(
         o.load_models(model), placements, context=context, vram=vram, repeats=repeats, mode=mode,
-        time_limit=time_limit, depth_fill=depth_fill, llama_bench=llama_bench, out=folder, **sweeps,
+        time_limit=time_limit, depth_fill=depth_fill, cold=cold, llama_bench=llama_bench, out=folder, **sweeps,
     )  # fmt: skip
     print("\n\n".join(sections(results)), flush=True)
     for failure in results.failures:
@@ -110,7 +111,7 @@ def trace(
     repeats: Annotated[int, Option(metavar="N", min=1, help="Passes to capture of each case.")] = 1,
     mode: o.Mode = "eager",
     vram: o.Vram = None,
-    depth_fill: o.DepthFill = "random",
+    depth_fill: o.DepthFill = None,
 ) -> None:
     """Capture an nsys timeline of each placement."""
     sweeps = o.counts(prompt=prompt, tokens=tokens, depth=depth, batch=batch, threads=threads)

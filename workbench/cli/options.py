@@ -7,10 +7,11 @@ from typer import Argument, Option
 
 from ..errors import WorkbenchError
 from ..model import Model
+from ..placement.flags import PRESETS
 from ..sources import load, load_default
 
 _SOURCES = "A GGUF path, hf:OWNER/REPO[/FILE or :QUANT], or random:SHAPE:QUANT."
-_PLACEMENT = "cpu, gpu, or llama.cpp flags in quotes, such as '-ngl 16'."
+_PLACEMENT = f"{', '.join(PRESETS)}, or llama.cpp flags in quotes, such as '-ngl 16'."
 
 
 def _counts(text: str) -> Any:
@@ -39,7 +40,7 @@ Threads = Annotated[str | None, _counts("CPU threads. By default the usable phys
 Context = Annotated[int | None, Option(metavar="N", help="KV cache size. By default what the run needs.")]
 Mode = Annotated[str, Option(metavar="M", help="replay (fused, full speed) or eager (one call per op).")]
 Vram = Annotated[str | None, Option(metavar="SIZE", help="Cap on GPU memory, the CUDA context included, such as 8GiB.")]
-DepthFill = Annotated[str, Option(metavar="HOW", help="Reach a depth with random caches, or by a real prefill.")]
+DepthFill = Annotated[str | None, Option(metavar="HOW", help="How to reach a depth: random, or prefill.")]
 Folder = Annotated[Path, Argument(help="A result folder, or llama-bench's CSV or JSON.")]
 
 

@@ -10,6 +10,7 @@ from ..results.analysis import measured
 from ..results.formatting import printable, table_text
 
 _STARTUP = ["load_s", "compile_s", "upload_s", "warmup_s"]
+_DISK = ["disk_bytes_per_token", "major_faults_per_token", "host_working_set_bytes"]
 _LATENCY = ["first_token_us", "latency_p50_us", "latency_p95_us", "latency_p99_us", "sampled_tokens_per_s"]
 
 
@@ -38,11 +39,16 @@ def sections(results: Results) -> Iterator[str]:
         )
         vram = vram.astype(float).div(2**20).rename(columns=lambda name: name.removesuffix("_bytes"))
         yield _titled("VRAM, MiB", vram.reset_index())
+    if len(on_cpu := results.fallbacks().query("cpu_fallbacks > 0 and role != 'embedding'")):
+        reasons = on_cpu.groupby(["case", "phase", "reason"], sort=False)["cpu_fallbacks"].sum().reset_index()
+        yield _titled("Calls that ran on the CPU beside a GPU", reasons)
     if len(profiled):
         yield _titled(
             "Start-up and latency",
             profiled[["case", "phase", *_STARTUP, *_LATENCY]].dropna(axis=1, how="all"),
         )
+    if (profiled["disk_bytes_per_token"] > 0).any():
+        yield _titled("Disk", profiled[["case", "phase", *_DISK]])
     yield _titled(results.title, results.summary())
     if len(peer := results.against_peer()):
         yield _titled("Against llama.cpp", peer)

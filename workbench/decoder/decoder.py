@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +22,7 @@ from ..schedule import Buffer, build_schedule
 from ..sources import Source, load
 from ..units import parse_size
 from .engine import Engine
+from .fitting import fit
 from .sampling import Sampler
 from .snapshot import Snapshot, random_snapshot
 
@@ -59,7 +61,8 @@ class Decoder:
     ) -> None:
         self._engine: Engine | None = None
         self._lock, self._pid = threading.RLock(), os.getpid()
-        self.placement, self.mode = Placement.parse(placement), check_mode(mode)
+        self.placement = asked = Placement.parse(placement)
+        self.mode = check_mode(mode)
         self.context = whole_number("context", context, most=MAX_CONTEXT)
         self.batch = min(whole_number("batch", batch), self.context, MAX_TOKENS)
         self.threads = default_threads() if threads is None else whole_number("threads", threads, most=MAX_THREADS)
@@ -68,7 +71,11 @@ class Decoder:
         program = build_program(self.model)
         for warning in self.placement.warnings(self.model):
             warnings.warn(warning, WorkbenchWarning, stacklevel=2)
-        self.schedule = build_schedule(program, self.placement, self.context, self.batch, fused=mode == "replay")
+        plan = partial(build_schedule, program, context=self.context, batch=self.batch, fused=mode == "replay")
+        self.placement = fit(self.placement, program.blocks, budget, plan)
+        self.schedule = plan(self.placement)
+        if asked.headroom is not None and self.schedule.gpu is None:
+            warnings.warn(f"{asked}: nothing fits on the GPU, so all runs on the CPU", WorkbenchWarning, stacklevel=2)
         self._position, self._vocab_size = 0, self.model.config.vocab_size
         self._engine = Engine(self.schedule, mode == "eager", self.threads, budget)
         residences = self._engine.residences.values()
@@ -145,10 +152,9 @@ class Decoder:
             caches = {}
             for home in self._open_engine().residences.values():
                 for spec in home.caches:
-                    keys = np.empty((spec.kv_heads, self._position, spec.head_size), np.float16)
-                    values = np.empty((spec.kv_heads, self._position, spec.value_size), np.float16)
-                    home.copy_cache("d2h", spec, keys, values)
-                    caches[spec.name] = keys, values
+                    shape = spec.kv_heads, self._position
+                    caches[spec.name] = {n: np.empty((*shape, width), kind) for n, (width, kind) in spec.planes.items()}
+                    home.copy_cache("d2h", spec, caches[spec.name])
             return Snapshot(self.model.fingerprint, self._position, caches)
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -159,7 +165,7 @@ class Decoder:
             self._position = 0
             for home in self._open_engine().residences.values():
                 for spec in home.caches:
-                    home.copy_cache("h2d", spec, *snapshot.caches[spec.name])
+                    home.copy_cache("h2d", spec, snapshot.planes(spec))
             self._position = snapshot.position
 
     def fill_random(self, depth: int) -> None:
@@ -173,6 +179,23 @@ class Decoder:
         import pandas as pd
 
         return pd.DataFrame(map(asdict, self.buffers)).astype({"layer": "Int64"})
+
+    def expert_use(self, clear: bool = False) -> pd.DataFrame:
+        """How many tokens chose each expert of each layer, since the decoder was opened or last cleared.
+
+        In the last block only the tokens whose logits were asked for are routed.
+        """
+        import pandas as pd
+
+        counts: dict[int | None, np.ndarray] = {}
+        with self._own_lock():
+            for home in self._open_engine().residences.values():
+                for routing, chosen in home.expert_use().items():
+                    counts[routing.layer] = counts.get(routing.layer, 0) + chosen.astype(np.int64)
+                if clear:
+                    home.clear_expert_use()
+        rows = [(layer, expert, tokens) for layer, chosen in counts.items() for expert, tokens in enumerate(chosen)]
+        return pd.DataFrame(sorted(rows), columns=["layer", "expert", "tokens"])
 
     def close(self) -> None:
         if os.getpid() == self._pid:
@@ -202,11 +225,11 @@ class Decoder:
             try:
                 for first in range(0, count, self.batch):
                     chunk = ids[first : first + self.batch]
-                    engine.run(chunk, self._position + first, with_logits=first + self.batch >= count)
+                    logits = engine.run(chunk, self._position + first, with_logits=first + self.batch >= count)
             finally:
                 state.profile = profile
             self._position += count  # only now, so that an interrupted call changes nothing
-            return engine.logits.copy() if copy else engine.logits
+            return logits.copy() if copy else logits
 
     def _own_lock(self) -> threading.RLock:
         if os.getpid() != self._pid:

@@ -32,6 +32,9 @@ class Config:
     trained_context: int
     norm_epsilon: float
     rope: RopeConfig
+    experts: int = 0  # 0 in a dense model
+    experts_used: int = 0
+    expert_width: int = 0
 
 
 def read_config(metadata: Metadata, vocab_size: int) -> Config:
@@ -43,10 +46,13 @@ def read_config(metadata: Metadata, vocab_size: int) -> Config:
         raise metadata.error(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
     head_size = metadata.integer(f"{arch}.attention.key_length", width // heads)
     context = metadata.integer(f"{arch}.context_length", 4096)
+    experts = metadata.integer(f"{arch}.expert_count", 0, least=0)
+    expert_width = metadata.integer(f"{arch}.expert_feed_forward_length", 0, least=0) if experts else 0
+    ffn_width = metadata.integer(f"{arch}.feed_forward_length", expert_width or None)
     return Config(
         blocks=metadata.integer(f"{arch}.block_count", most=MAX_BLOCKS),
         width=width,
-        ffn_width=metadata.integer(f"{arch}.feed_forward_length"),
+        ffn_width=ffn_width,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -55,6 +61,9 @@ def read_config(metadata: Metadata, vocab_size: int) -> Config:
         trained_context=context,
         norm_epsilon=metadata.real(f"{arch}.attention.layer_norm_rms_epsilon"),
         rope=_read_rope(metadata, f"{arch}.rope", head_size, context),
+        experts=experts,
+        experts_used=metadata.integer(f"{arch}.expert_used_count", most=experts) if experts else 0,
+        expert_width=expert_width or (ffn_width if experts else 0),
     )
 
 

@@ -66,7 +66,7 @@ def map_tensors(shards: list[Shard]) -> dict[str, Tensor]:
             if entry.name in tensors:
                 raise shard.metadata.error(f"duplicate tensor {entry.name}: an earlier shard holds it too")
             data = np.frombuffer(shard.data, np.uint8, entry.nbytes, entry.offset)
-            tensors[entry.name] = Tensor(entry.name, entry.dtype, entry.shape, data)
+            tensors[entry.name] = Tensor(entry.name, entry.dtype, entry.shape, data, mapped=True)
     return tensors
 
 

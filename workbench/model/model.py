@@ -13,6 +13,7 @@ from ..tokenizer import Tokenizer, read_tokenizer
 from ..units import format_size
 from .config import Config, read_config
 from .files import SHARD_NAME, map_tensors, open_shards
+from .pages import evict
 
 RANDOM_KEY = "workbench.random_weights"
 _FINGERPRINT_SAMPLE = 256  # bytes from the start of each tensor
@@ -76,6 +77,11 @@ class Model:
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
             digest.update(tensor.data[:_FINGERPRINT_SAMPLE].tobytes())
         return digest.hexdigest()[:16]
+
+    def evict(self) -> None:
+        """Drop this model's files from memory and from the page cache, so that the next use reads the disk."""
+        for shard in self._shards:
+            evict(shard.path, shard.data)
 
     def __reduce__(self) -> tuple[type, tuple[Path, str]]:
         return Model, (self.path.absolute(), self.name)

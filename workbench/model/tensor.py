@@ -36,6 +36,7 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     data: np.ndarray = field(repr=False)
+    mapped: bool = field(default=False, repr=False)  # whether `data` is a mapping of a file
 
     def __post_init__(self) -> None:
         if self.data.dtype != np.uint8 or self.data.ndim != 1 or not self.data.flags.c_contiguous:

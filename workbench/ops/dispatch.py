@@ -12,8 +12,8 @@ from ..errors import WorkbenchError
 from ..model import Tensor
 from ..opset import Attention, Linear, Op
 from ..opset.weight_types import check_weight_type
+from ..opset.workspace import workspace_bytes
 from ..profile.labels import op_label
-from ..schedule.arenas import workspace_bytes
 from ..units import round_up
 from .activation import Activation, as_floats
 from .lanes import lane
@@ -77,9 +77,10 @@ def run(
         addresses[op.outputs[0]] = out.address
         # Attention gets a cache of its own for this call, after the workspace.
         workspace, positions = round_up(workspace_bytes(op, tokens), 256), position + tokens
+        capacity = round_up(positions, 8)  # keeps the values aligned
         caches = [op.cache] if isinstance(op, Attention) else []
-        scratch = home.scratch(workspace + sum(cache.nbytes(positions) for cache in caches))
+        scratch = home.scratch(workspace + sum(cache.nbytes(capacity) for cache in caches))
         weights = home.runner.acquire(op.tensors, keep=True)
-        at = Addresses(addresses.__getitem__, weights, dict.fromkeys(caches, scratch + workspace), positions, scratch)
+        at = Addresses(addresses.__getitem__, weights, dict.fromkeys(caches, scratch + workspace), capacity, scratch)
         home.runner.run_once([(op_label(op, device, tokens), lower(op, tokens, at, positions))], position)
     return Activation.over(out, shape, device)

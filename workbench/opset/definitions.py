@@ -88,6 +88,14 @@ class Linear(Op):
     def has_residual(self) -> bool:
         return len(self.inputs) == 2
 
+    def slots(self, tokens: int) -> int:
+        """How many vectors each matrix is multiplied by."""
+        return self.inputs[0].rows(tokens)
+
+    def input_rows(self, tokens: int) -> int:
+        """How many distinct vectors those are."""
+        return self.slots(tokens)
+
     @property
     def weights(self) -> tuple[Tensor, ...]:
         return tuple(projection.matrix for projection in self.projections)

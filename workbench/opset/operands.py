@@ -1,11 +1,13 @@
 """What ops act on: activations, weights with their settings, and KV caches."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 from ..model.tensor import Tensor
 
 VALUE_BYTES = 4  # activations are float32, token ids int32
-KV_BYTES = 2  # caches are float16
+KV_TYPES = ("f16", "q8_0")
+KV_GROUP = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,21 +54,31 @@ class Rotation:
     magnitude: float = 1.0
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class KVSpec:
-    """A KV cache: keys [kv_heads, capacity, head_size], then values [kv_heads, capacity, value_size]."""
+    """A KV cache. It is stored as planes of [kv_heads, capacity, width], one after the other."""
 
     name: str
     layer: int | None
     kv_heads: int
     head_size: int
     value_size: int
+    types: tuple[str, str] = ("f16", "f16")  # of keys and values; q8_0 is int8 with an f16 scale per 32
 
-    def key_bytes(self, capacity: int) -> int:
-        return self.kv_heads * capacity * self.head_size * KV_BYTES
+    @property
+    def planes(self) -> dict[str, tuple[int, str]]:
+        """Each plane's width and NumPy type. Scales come last, which keeps the others aligned."""
+        sides = list(zip(("keys", "values"), (self.head_size, self.value_size), self.types, strict=True))
+        data = {side: (size, "f2" if kind == "f16" else "i1") for side, size, kind in sides}
+        return data | {f"{side} scales": (size // KV_GROUP, "f2") for side, size, kind in sides if kind != "f16"}
+
+    def plane_offsets(self, capacity: int) -> dict[str, int]:
+        """Where each plane starts, and under "end" the size of the whole."""
+        sizes = [self.kv_heads * capacity * width * int(kind[1]) for width, kind in self.planes.values()]
+        return dict(zip([*self.planes, "end"], accumulate(sizes, initial=0), strict=True))
 
     def nbytes(self, capacity: int) -> int:
-        return self.kv_heads * capacity * (self.head_size + self.value_size) * KV_BYTES
+        return self.plane_offsets(capacity)["end"]
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -6,30 +6,49 @@ from typing import Any
 
 from ..device_names import CPU, device_name
 from ..errors import PlacementError
-from .rules import parse_rules
+from ..model.config import MAX_BLOCKS
+from ..units import parse_size
+from .rules import Rule, parse_rules
 
 _LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 _OVERRIDE = ("-ot", "--override-tensor")
 _KV_ON_CPU = ("-nkvo", "--no-kv-offload")
 _DEVICE = ("-dev", "--device")
-_KV_TYPE = ("-ctk", "--cache-type-k", "-ctv", "--cache-type-v")
+_KV_TYPE = {"-ctk": 0, "--cache-type-k": 0, "-ctv": 1, "--cache-type-v": 1}
+_NO_OFFLOAD = ("-nopo", "--no-op-offload")
+_EXPERTS, _DENSE_FFN = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps", r"\.ffn_(up|down|gate)\."
+_FIRST_BLOCKS = {"-ncmoe": _EXPERTS, "--n-cpu-moe": _EXPERTS, "-ncffn": _DENSE_FFN, "--n-cpu-ffn": _DENSE_FFN}
 _REFUSED = {
     ("-ts", "--tensor-split", "-sm", "--split-mode"): "a split over several GPUs",
-    ("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe"): "placing experts",
-    ("-ncffn", "--n-cpu-ffn"): "this shorthand for -ot",
     ("-fit", "--fit"): "llama.cpp's own planner",
+}
+PRESETS = {
+    "cpu": "-ngl 0",
+    "gpu": "-ngl all",
+    "experts-cpu": "--cpu-moe",
+    "attention": r"-ot \.ffn_|^output|^token_embd=CPU --headroom 200MiB",
+    "gpu-f16": "-ot .=CUDA0:f16",
+    "gpu-f32": "-ot .=CUDA0:f32",
+    "streamed": "-ot .=CUDA0:stream",
+    "naive": "-ngl 0 -ot .=CUDA0:naive",
 }
 
 
 def parse_flags(text: str) -> dict[str, Any]:
     """Keyword arguments for Placement. As in llama.cpp, everything goes to the GPU unless -ngl says less."""
     words = _split(text)
-    fields: dict[str, Any] = {"rules": ()}
+    if words[0].lower() in PRESETS:
+        words[:1] = _split(PRESETS[words[0].lower()])
+    fields: dict[str, Any] = {"rules": (), "kv_types": ["f16", "f16"]}
 
     def argument(flag: str) -> str:
         if not words:
             raise PlacementError(f"placement {text!r}: {flag} needs a value")
         return words.pop(0)
+
+    def switch() -> bool:
+        """llama-bench writes a 0 or a 1 after such a flag."""
+        return words[:1] not in (["0"], ["1"]) or words.pop(0) == "1"
 
     while words:
         flag = words.pop(0)
@@ -40,20 +59,30 @@ def parse_flags(text: str) -> dict[str, Any]:
             fields["gpu_layers"] = _layers(flag, argument(flag))
         elif flag in _OVERRIDE:
             fields["rules"] += tuple(parse_rules(argument(flag)))
-        elif flag in _KV_ON_CPU:  # llama-bench writes it with a 0 or a 1
-            fields["kv_on_cpu"] = words[:1] not in (["0"], ["1"]) or words.pop(0) == "1"
+        elif flag in ("-cmoe", "--cpu-moe"):
+            fields["rules"] += (Rule(_EXPERTS, CPU),)
+        elif flag in _FIRST_BLOCKS:
+            if blocks := "|".join(map(str, range(min(_count(flag, argument(flag)), MAX_BLOCKS)))):
+                fields["rules"] += (Rule(rf"blk\.({blocks}){_FIRST_BLOCKS[flag]}", CPU),)
+        elif flag in _KV_ON_CPU:
+            fields["kv_on_cpu"] = switch()
+        elif flag in _NO_OFFLOAD:
+            fields |= {"offload_batch": None} if switch() else {}
+        elif flag == "--offload-batch":
+            fields["offload_batch"] = _count(flag, argument(flag))
+        elif flag == "--headroom":
+            fields["headroom"] = parse_size(argument(flag))
         elif flag in _DEVICE:
             fields["gpu"] = _device(flag, argument(flag))
         elif flag in _KV_TYPE:
-            if (kv_type := argument(flag)).lower() != "f16":
-                raise PlacementError(f"{flag} {kv_type}: only an f16 KV cache is supported")
+            fields["kv_types"][_KV_TYPE[flag]] = argument(flag).lower()
         else:
             for flags, feature in _REFUSED.items():
                 if flag in flags:
                     raise PlacementError(f"{flag}: {feature} is not supported")
             raise PlacementError(
-                f"placement {text!r}: cannot read {flag!r}; use cpu, gpu, or llama.cpp's flags "
-                "-ngl N, -ot REGEX=CPU, -nkvo and -dev CUDA0"
+                f"placement {text!r}: cannot read {flag!r}; use one of {', '.join(PRESETS)}, or llama.cpp's flags "
+                "-ngl N, -ot REGEX=CPU, --cpu-moe, --n-cpu-moe N, --n-cpu-ffn N, -nkvo, -ctk, -ctv and -dev"
             )
     return fields
 
@@ -72,10 +101,12 @@ def _split(text: str) -> list[str]:
 
 
 def _layers(flag: str, value: str) -> int | None:
-    if value.lower() in ("all", "-1"):
-        return None
+    return None if value.lower() in ("all", "-1") else _count(flag, value)
+
+
+def _count(flag: str, value: str) -> int:
     if not re.fullmatch("[0-9]{1,9}", value):
-        raise PlacementError(f"{flag} takes a count of layers or 'all', not {value!r}")
+        raise PlacementError(f"{flag} takes a count, not {value!r}")
     return int(value)
 
 

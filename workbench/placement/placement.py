@@ -10,28 +10,41 @@ from typing import TYPE_CHECKING
 from ..device_names import CPU, FIRST_GPU, device_name
 from ..display import facts_html
 from ..errors import PlacementError
-from .flags import parse_flags
+from ..opset.operands import KV_TYPES
+from .flags import PRESETS, parse_flags
 from .rules import Rule
 
 if TYPE_CHECKING:
     from ..model import Model
 
-PRESETS = {"cpu": "-ngl 0", "gpu": "-ngl all"}
+OFFLOAD_BATCH = 32  # as in llama.cpp
 
 
 @dataclass(frozen=True)
 class Placement:
-    """`gpu_layers` is -ngl (None for all), `rules` are -ot, `kv_on_cpu` is -nkvo and `gpu` is -dev."""
+    """`gpu_layers` is -ngl (None for all), `rules` are -ot, `kv_on_cpu` is -nkvo and `gpu` is -dev.
+
+    `kv_types` are -ctk and -ctv. From `offload_batch` tokens up, a CPU weight is streamed to the GPU, if one is in
+    use; None is --no-op-offload. With a `headroom`, -ngl is lowered until that much VRAM stays free.
+    """
 
     gpu_layers: int | None = None
     rules: tuple[Rule, ...] = ()
     kv_on_cpu: bool = False
     gpu: str = FIRST_GPU
+    kv_types: tuple[str, str] = ("f16", "f16")
+    offload_batch: int | None = OFFLOAD_BATCH
+    headroom: int | None = None
     label: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "gpu", device_name(self.gpu))
         object.__setattr__(self, "rules", tuple(self.rules))
+        object.__setattr__(self, "kv_types", tuple(self.kv_types))
+        if len(self.kv_types) != 2 or not set(self.kv_types) <= set(KV_TYPES):
+            raise PlacementError(f"KV cache types {self.kv_types} are not supported; {' and '.join(KV_TYPES)} are")
+        if self.offload_batch is not None and (type(self.offload_batch) is not int or self.offload_batch < 2):
+            raise PlacementError(f"the offload threshold must be 2 or more, not {self.offload_batch!r}")
         if self.gpu_layers is not None and (type(self.gpu_layers) is not int or self.gpu_layers < 0):
             raise PlacementError(f"gpu_layers must be a count or None, not {self.gpu_layers!r}")
         gpus = {rule.device for rule in self.rules} | ({self.gpu} if self.gpu_layers != 0 else set())
@@ -46,21 +59,30 @@ class Placement:
         if not isinstance(given, str):
             raise PlacementError(f"a placement is a Placement or a string such as '-ngl 16', not {given!r}")
         text = given.strip()
-        if text.lower() in PRESETS:
-            return cls(**parse_flags(PRESETS[text.lower()]), label=text.lower())
         if text.lower().startswith("cuda"):
             return cls(gpu=text, label=device_name(text))
-        return cls(**parse_flags(text), label=text)
+        return cls(**parse_flags(text), label=text.lower() if text.lower() in PRESETS else text)
 
     @property
     def flags(self) -> list[str]:
-        """The arguments that give llama-server this placement."""
+        """This placement as arguments. llama-server takes them, but for residencies, --offload-batch and --headroom."""
         flags = ["-ngl", "all" if self.gpu_layers is None else str(self.gpu_layers)]
         if self.rules:
             flags += ["-ot", ",".join(map(str, self.rules))]
         if self.gpu != FIRST_GPU:
             flags += ["-dev", "none" if self.gpu == CPU else self.gpu.upper().replace(":", "")]
+        for flag, kind in zip(("-ctk", "-ctv"), self.kv_types, strict=True):
+            flags += [flag, kind] * (kind != "f16")
+        if self.offload_batch != OFFLOAD_BATCH:
+            flags += ["--no-op-offload"] if self.offload_batch is None else ["--offload-batch", str(self.offload_batch)]
+        if self.headroom is not None:
+            flags += ["--headroom", str(self.headroom)]
         return flags + ["-nkvo"] * self.kv_on_cpu
+
+    @property
+    def kv_type(self) -> str:
+        """`f16`, or `q8_0/f16` where keys and values differ."""
+        return "/".join(dict.fromkeys(self.kv_types))
 
     def layer_device(self, layer: int | None, blocks: int) -> str:
         """By -ngl alone. The head, whose layer is None, is the first to go to the GPU."""
@@ -70,9 +92,13 @@ class Placement:
     def kv_device(self, layer: int | None, blocks: int) -> str:
         return CPU if self.kv_on_cpu else self.layer_device(layer, blocks)
 
-    def weight_device(self, tensor: str, default: str) -> str:
-        """The device of the first rule that matches."""
-        return next((rule.device for rule in self.rules if rule.matches(tensor)), default)
+    def rule_for(self, tensor: str) -> Rule | None:
+        """The first rule that matches."""
+        return next((rule for rule in self.rules if rule.matches(tensor)), None)
+
+    def residency(self, tensor: str) -> str:
+        rule = self.rule_for(tensor)
+        return rule.residency if rule else "resident"
 
     def matches(self, tensors: Iterable[str]) -> list[tuple[Rule, list[str]]]:
         """Each rule, with the tensors it takes after earlier rules took theirs."""
@@ -89,7 +115,7 @@ class Placement:
         if type(blocks) is int and self.gpu_layers == blocks:
             notes.append(f"-ngl {blocks} counts the head, so block 0 stays on the CPU; -ngl {blocks + 1} is all")
         for rule, names in self.matches(model.tensors):
-            if names:
+            if names and self.label not in PRESETS:
                 notes.append(f"-ot {rule} takes {_summarize(names)}")
         return notes
 
@@ -112,9 +138,9 @@ class Placement:
     def _repr_html_(self) -> str:
         layers = {None: "the head and every block", 0: "nothing", 1: "the head"}
         facts = {
-            "llama.cpp flags": shlex.join(self.flags),
+            "flags": shlex.join(self.flags),
             f"on {self.gpu}": layers.get(self.gpu_layers, f"the head and the last {(self.gpu_layers or 0) - 1} blocks"),
-            "KV cache": "on the CPU" if self.kv_on_cpu else "with its block",
+            "KV cache": f"{self.kv_type}, {'on the CPU' if self.kv_on_cpu else 'with its block'}",
             **{f"then, on {rule.device} ({n})": rule.pattern for n, rule in enumerate(self.rules, 1)},
         }
         return facts_html(f"Placement {self}", facts)

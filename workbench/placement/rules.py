@@ -7,7 +7,12 @@ from ..device_names import CPU, device_name
 from ..errors import PlacementError
 
 # A rule ends at its device, so the commas of a regex such as \d{1,2} do not split it.
-_RULE = re.compile(r"(.+?)=([\w:]+)(?:[,;]|$)")
+_RULE = re.compile(r"(.+?)=(\w+(?::\d+)?)(?::(\w+))?(?:[,;]|$)")
+
+
+# How a GPU holds a weight: as it is in the file, dequantised, copied on each use, or copied with each use's
+# activations and no overlap.
+RESIDENCIES = ("resident", "f16", "f32", "stream", "naive")
 
 
 @dataclass(frozen=True)
@@ -16,9 +21,12 @@ class Rule:
 
     pattern: str
     device: str
+    residency: str = "resident"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", device_name(self.device))
+        if self.residency not in RESIDENCIES or (self.device == CPU and self.residency != "resident"):
+            raise PlacementError(f"-ot: a GPU's residency is one of {', '.join(RESIDENCIES)}; {self} is not")
         try:
             re.compile(self.pattern)
         except (re.error, OverflowError) as error:
@@ -28,7 +36,8 @@ class Rule:
         return re.search(self.pattern, tensor) is not None
 
     def __str__(self) -> str:
-        return f"{self.pattern}={'CPU' if self.device == CPU else self.device.upper().replace(':', '')}"
+        target = self.device.upper().replace(":", "")
+        return f"{self.pattern}={target}" + (f":{self.residency}" if self.residency != "resident" else "")
 
 
 def parse_rules(text: str) -> list[Rule]:
@@ -39,6 +48,6 @@ def parse_rules(text: str) -> list[Rule]:
         match = _RULE.match(text, at)
         if not match:
             raise PlacementError(f"-ot: cannot read {text[at:]!r}; a rule is REGEX=CPU or REGEX=CUDA0")
-        rules.append(Rule(match[1], match[2]))
+        rules.append(Rule(match[1], match[2], (match[3] or "resident").lower()))
         at = match.end()
     return rules

@@ -66,6 +66,18 @@ def layer_heatmap(table: pd.DataFrame, phase: str | None = None, ax: Axes | None
     return finish(ax, f"Time by block and op in {phase}: {table['case'].iloc[0]}", "block")
 
 
+def expert_use(table: pd.DataFrame, phase: str | None = None, ax: Axes | None = None) -> Axes:
+    """How often each expert of each block was chosen in one run, from `results.expert_use()`."""
+    table, phase = one_phase(table, phase)
+    grid = one_run(table).pivot(index="layer", columns="expert", values="load")
+    ax = axes_for(ax, min(1.8 + 0.1 * len(grid), 5))
+    image = ax.imshow(grid.to_numpy(float), aspect="auto", cmap="Greens", vmin=0, interpolation="nearest")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+    ax.figure.colorbar(image, ax=ax, label="tokens, over an even share")
+    return finish(ax, f"Expert use in {phase}: {table['case'].iloc[0]}", "expert", "block")
+
+
 def roofline(table: pd.DataFrame, phase: str | None = None, ax: Axes | None = None) -> Axes:
     """Each op of one run against its device's measured bandwidth, from `results.roofline()`."""
     table, phase = one_phase(table[table["bandwidth_pct"].notna()], phase)

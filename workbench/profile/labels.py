@@ -17,6 +17,8 @@ class Label:
     role: str = ""  # what the op does in the model: its weights, without their layer
     tensor: str = ""
     dtype: str = ""
+    residency: str = ""
+    reason: str = ""  # for running on the CPU beside a GPU
     direction: str = ""
     kind: str = ""
     copies: int = 0
@@ -28,7 +30,6 @@ class Label:
 
 def op_label(op: Op, device: str, tokens: int) -> Label:
     nbytes, flops = op.bytes_moved(tokens, 0), op.flops(tokens, 0)
-    is_attention = isinstance(op, Attention)
     return Label(
         name=f"Hybrid{op.name}/{device_kind(device)}",
         category="op",
@@ -37,7 +38,9 @@ def op_label(op: Op, device: str, tokens: int) -> Label:
         op=op.name,
         role=_role(op),
         tensor="+".join(weight.name for weight in op.weights),
-        dtype="F16" if is_attention else "+".join(dict.fromkeys(w.dtype for w in op.weights)) or "F32",
+        dtype="+".join(dict.fromkeys(op.cache.types)).upper()
+        if isinstance(op, Attention)
+        else "+".join(dict.fromkeys(w.dtype for w in op.weights)) or "F32",
         bytes=nbytes,
         bytes_per_position=op.bytes_moved(tokens, 1) - nbytes,
         flops=flops,
@@ -57,8 +60,10 @@ def _role(op: Op) -> str:
     if isinstance(op, Embed):
         return "embedding"
     if not op.weights:
-        return op.name.rpartition("+")[2].lower()
+        return op.name.removesuffix("+Add").rpartition("+")[2].lower()
     first, *others = (re.sub(r"^blk\.\d+\.|\.weight$", "", weight.name) for weight in op.weights)
     if first == "token_embd":
         return "output"
-    return "+".join([first, *(name.removeprefix(first.partition("_")[0] + "_") for name in others)])
+    suffix = "_exps" * first.endswith("_exps")
+    names = [first, *(name.removeprefix(first.partition("_")[0] + "_") for name in others)]
+    return "+".join(name.removesuffix(suffix) for name in names) + suffix

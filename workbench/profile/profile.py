@@ -26,6 +26,7 @@ class Profile:
         """With a `limit`, only that many of the latest entries of each kind are kept."""
         self.spans: deque[tuple[str, str, int, int]] = deque(maxlen=limit)  # name, category, start, end
         self.runs: deque[tuple[tuple[Label, ...], int, np.ndarray]] = deque(maxlen=limit)  # position, stamps
+        self.chains: deque[tuple[tuple[tuple[str, str], ...], np.ndarray]] = deque(maxlen=limit)  # spans timed in C
         self.vram: deque[tuple[int, str, int]] = deque(maxlen=limit)  # time, device, bytes
         self.tick_ns: dict[str, int] = {}
         self.unread: set[StampSource] = set()  # whose stamps are still on their device
@@ -36,7 +37,7 @@ class Profile:
 
     def clear(self) -> None:
         self.collect()
-        for entries in (self.spans, self.runs, self.vram):
+        for entries in (self.spans, self.chains, self.runs, self.vram):
             entries.clear()
 
     def records(self) -> pd.DataFrame:

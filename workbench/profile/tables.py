@@ -22,7 +22,7 @@ _OVERHEAD_OPS = {"gap": "Gap", "wait": "Wait", "sample": "Sample", "token": "Hos
 OVERHEADS = tuple(_OVERHEAD_OPS.values())
 _RESOLVED_TICKS = 4
 
-_TEXTS = ["op", "role", "tensor", "dtype", "direction", "kind"]
+_TEXTS = ["op", "role", "tensor", "dtype", "residency", "reason", "direction", "kind"]
 _COUNTS = ["copies", "bytes", "flops", "vram_bytes"]
 RECORD_COLUMNS = [
     "step", "name", "category", "track", "device", "layer", *_TEXTS, "start_us", "end_us", "exposed_us", *_COUNTS,
@@ -30,7 +30,12 @@ RECORD_COLUMNS = [
 
 
 def build_records(profile: Profile) -> pd.DataFrame:
-    spans = pd.DataFrame(list(profile.spans), columns=["name", "category", "start", "end"])
+    chained = [
+        (*span, *times)
+        for spans, all_times in profile.chains
+        for span, times in zip(spans, all_times.tolist(), strict=True)
+    ]
+    spans = pd.DataFrame([*profile.spans, *chained], columns=["name", "category", "start", "end"])
     vram = pd.DataFrame(list(profile.vram), columns=["start", "device", "vram_bytes"])
     frames = [
         _device_records(profile),
@@ -109,10 +114,15 @@ def op_table(records: pd.DataFrame, tick_ns: dict[str, int]) -> pd.DataFrame:
     overheads = timed[timed["category"].isin(list(_OVERHEAD_OPS))]
     overheads = overheads.assign(op=overheads["category"].map(_OVERHEAD_OPS), role="overhead")
     rows = pd.concat([timed[timed["category"] == "op"], overheads])
-    keys = ["op", "device", "layer", "role", "tensor", "dtype"]
+    keys = ["op", "device", "layer", "role", "tensor", "dtype", "residency", "reason"]
     table = _add_up(rows, keys, ["total_us", "exposed_us", "bytes", "flops"])
     ticks = table["total_us"] / table["calls"] * 1e3 / table["device"].map(tick_ns).astype(float)
-    return table.assign(below_resolution=(ticks < _RESOLVED_TICKS) & (table["role"] != "overhead"))
+    is_work = table["role"] != "overhead"
+    return table.assign(
+        below_resolution=(ticks < _RESOLVED_TICKS) & is_work,
+        gpu_hits=table["calls"] * (is_work & (table["device"] != CPU)),
+        cpu_fallbacks=table["calls"] * (table["reason"] != ""),
+    )
 
 
 def transfer_table(records: pd.DataFrame) -> pd.DataFrame:

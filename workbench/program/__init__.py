@@ -13,6 +13,7 @@ ARCHITECTURES: dict[str, Callable[[Builder], Program]] = {
     "llama": llama.llama,
     "qwen2": llama.qwen,
     "qwen3": llama.qwen,
+    "qwen3moe": llama.qwen,
 }
 
 

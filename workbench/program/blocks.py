@@ -7,15 +7,9 @@ import numpy as np
 from ..errors import UnsupportedError
 from ..model import Tensor
 from ..model.config import RopeConfig
-from ..opset import Attention, KVSpec, Linear, Projection, Rope, Rotation, Value
+from ..opset import Attention, Combine, Experts, KVSpec, Linear, Projection, Rope, Rotation, Route, Routing, Value
+from ..opset.experts import MAX_EXPERTS
 from .builder import Builder
-
-
-def refuse_keys(b: Builder, features: dict[str, str]) -> None:
-    """Refuse a file that sets one of these keys, naming the feature it stands for."""
-    for key, feature in features.items():
-        if np.any(b.model.metadata.get(f"{b.model.architecture}.{key}", 0)):
-            raise UnsupportedError(f"{b.model.name}: {b.model.architecture} with {feature} is not supported")
 
 
 def rotation(b: Builder, adjacent: bool) -> Rotation:
@@ -70,6 +64,25 @@ def gated_ffn(b: Builder, x: Value) -> Value:
     width = b.model.config.ffn_width
     hidden = b.map("SwiGLU", "ffn_hidden", b.linear(x, "ffn_gate", width), b.linear(x, "ffn_up", width))
     return b.linear(hidden, "ffn_down", x.width)
+
+
+def mixture_of_experts(b: Builder, x: Value) -> Value:
+    """SwiGLU experts, weighted by a softmax over those chosen."""
+    c, model = b.model.config, b.model
+    if c.experts > MAX_EXPERTS:
+        raise UnsupportedError(f"{model.name}: {c.experts} experts are not supported; the limit is {MAX_EXPERTS}")
+    if model.metadata.real(f"{model.architecture}.expert_weights_scale", 0.0) not in (0, 1):
+        raise UnsupportedError(f"{model.name}: {model.architecture} with scaled expert weights is not supported")
+    routing = Routing(b.full_name("expert use"), b.layer, x.width, c.experts, c.experts_used)
+    routed = b.emit(Route, "routed", routing.row_width, x, b.linear(x, "ffn_gate_inp", c.experts), routing=routing)
+
+    def experts(name: str, rows: int, columns: int, *inputs: Value) -> Value:
+        projection = Projection(b.tensor(f"{name}.weight", c.experts, rows, columns))
+        return b.emit(Experts, name, c.experts_used * rows, *inputs, routed, projections=(projection,), routing=routing)
+
+    gate, up = (experts(name, c.expert_width, x.width) for name in ("ffn_gate_exps", "ffn_up_exps"))
+    slots = experts("ffn_down_exps", x.width, c.expert_width, b.map("SwiGLU", "ffn_hidden", gate, up))
+    return b.emit(Combine, "ffn_combined", x.width, slots, routed, routing=routing)
 
 
 def head(b: Builder, x: Value) -> Value:

@@ -15,8 +15,12 @@ ACCOUNT_PARTS = [
 ]
 _AXES = {
     "machine": "{}", "engine": "{}", "model": "{}", "placement": "{}", "mode": "{}", "depth": "depth {}",
-    "tokens": "{} tokens", "threads": "{} threads", "batch": "batch {}",
+    "tokens": "{} tokens", "threads": "{} threads", "batch": "batch {}", "cold": "",
 }  # fmt: skip
+
+
+def _axis_text(axis: str, value: object) -> str:
+    return ("cold" if value else "warm") if axis == "cold" else _AXES[axis].format(value)
 
 
 def case_names(runs: pd.DataFrame, without: tuple[str, ...] = ()) -> pd.Series:
@@ -27,7 +31,7 @@ def case_names(runs: pd.DataFrame, without: tuple[str, ...] = ()) -> pd.Series:
         if "engine" in shown and phase.groupby("engine")["mode"].nunique().max() == 1:
             shown = [axis for axis in shown if axis != "mode"]
         for index, run in phase.iterrows():
-            names[index] = ", ".join(_AXES[axis].format(run[axis]) for axis in shown if run[axis] != "")
+            names[index] = ", ".join(_axis_text(axis, run[axis]) for axis in shown if run[axis] != "")
     return names
 
 
@@ -55,10 +59,11 @@ def summary(runs: pd.DataFrame) -> pd.DataFrame:
             "copies_per_token": (runs["h2d_count"] + runs["d2h_count"]) / runs["tokens"],
             "copied_kib_per_token": (runs["h2d_bytes"] + runs["d2h_bytes"]) / runs["tokens"] / 1024,
             "vram_mib": runs["vram_peak_bytes"] / 2**20,
+            "bottleneck": runs["bottleneck"],
             "status": runs["status"],
         }
     )
-    return table.astype(dict.fromkeys(table.columns[2:-1], float))
+    return table.astype(dict.fromkeys(table.columns[2:-2], float))
 
 
 def time_by_op(runs: pd.DataFrame, ops: pd.DataFrame, transfers: pd.DataFrame) -> pd.DataFrame:
@@ -118,6 +123,19 @@ def vram(runs: pd.DataFrame, memory: pd.DataFrame) -> pd.DataFrame:
     wide = wide.reindex(index=memory["run_id"].unique(), columns=kinds).fillna(0).astype("int64").add_suffix("_bytes")
     table = _with_runs(wide.rename_axis("run_id").reset_index(), runs, "vram_peak_bytes", "vram_nvml_bytes")
     return table[["run_id", "case", "phase", *wide.columns, "vram_peak_bytes", "vram_nvml_bytes"]]
+
+
+def expert_use(runs: pd.DataFrame, experts: pd.DataFrame) -> pd.DataFrame:
+    """How often each expert was chosen; `load` is 1 for an expert with an even share of its layer."""
+    table = measured(runs)[["run_id", "case", "phase"]].merge(experts, on="run_id")
+    return table.assign(load=table["tokens"] / table.groupby(["run_id", "layer"])["tokens"].transform("mean"))
+
+
+def fallbacks(runs: pd.DataFrame, ops: pd.DataFrame) -> pd.DataFrame:
+    """Calls of each kind of op that ran on the GPU, by residency, and on the CPU beside it, by reason."""
+    rows = _with_runs(ops[ops["gpu_hits"] + ops["cpu_fallbacks"] > 0], runs)
+    keys = ["run_id", "case", "phase", "role", "residency", "reason"]
+    return rows.groupby(keys, sort=False)[["gpu_hits", "cpu_fallbacks"]].sum().reset_index()
 
 
 def against_peer(runs: pd.DataFrame, ops: pd.DataFrame) -> pd.DataFrame:

@@ -12,7 +12,7 @@ from . import analysis
 from .formatting import printable, table_html, table_text
 from .results import PathLike, Results
 
-_AXES = ["placement", "depth", "model", "tokens", "threads", "batch", "mode", "engine", "machine"]
+_AXES = ["placement", "depth", "model", "tokens", "threads", "batch", "mode", "cold", "engine", "machine"]
 _MEDIAN_ERROR = math.sqrt(math.pi / 2)  # of a median, in standard errors of the mean
 _LLAMA_BENCH_REPEATS = 5  # its default; its CSV does not say
 

@@ -58,7 +58,7 @@ def parse_json(text: str, origin: str) -> list[dict[str, Any]]:
 
 
 def _column_type(name: str) -> type:
-    if name == "no_kv_offload":
+    if name in ("no_kv_offload", "no_op_offload"):
         return bool
     return int if name in _INTEGERS else float if name in ("avg_ts", "stddev_ts") else str
 
@@ -97,4 +97,11 @@ def _placement(entry: dict[str, Any]) -> str:
         flags += ["--n-cpu-moe", str(int(entry["n_cpu_moe"]))]
     if entry.get("tensor_buft_overrides", "none") not in ("none", ""):
         flags += ["-ot", str(entry["tensor_buft_overrides"])]
-    return shlex.join(flags + ["-nkvo"] * bool(entry.get("no_kv_offload"))) or "gpu"
+    return (
+        shlex.join(
+            flags
+            + ["--no-op-offload"] * bool(entry.get("no_op_offload"))
+            + ["-nkvo"] * bool(entry.get("no_kv_offload"))
+        )
+        or "gpu"
+    )

@@ -27,7 +27,7 @@ class Results:
 
     def __init__(self, tables: Mapping[str, pd.DataFrame] | None = None, meta: Mapping[str, Any] | None = None) -> None:
         given = tables or {}
-        self.runs, self.ops, self.transfers, self.memory, self.samples, self.records = (
+        self.runs, self.ops, self.transfers, self.memory, self.experts, self.samples, self.records = (
             conform(name, given.get(name)) for name in COLUMNS
         )
         self.meta: dict[str, Any] = {"format_version": FORMAT_VERSION, **(meta or {})}
@@ -105,6 +105,12 @@ class Results:
 
     def vram(self) -> pd.DataFrame:
         return analysis.vram(self.runs, self.memory)
+
+    def expert_use(self) -> pd.DataFrame:
+        return analysis.expert_use(self.runs, self.experts)
+
+    def fallbacks(self) -> pd.DataFrame:
+        return analysis.fallbacks(self.runs, self.ops)
 
     def against_peer(self) -> pd.DataFrame:
         return analysis.against_peer(self.runs, self.ops)

@@ -9,7 +9,7 @@ FORMAT_VERSION = 1
 # What a run was asked to do. Two runs that agree in these measure the same thing.
 CASE = [
     "engine", "model", "fingerprint", "machine", "placement", "phase", "depth", "depth_fill", "context", "batch",
-    "kv_type", "tokens", "threads", "mode", "vram_budget_bytes",
+    "kv_type", "tokens", "threads", "mode", "vram_budget_bytes", "cold",
 ]  # fmt: skip
 
 COLUMNS = {
@@ -23,13 +23,15 @@ COLUMNS = {
         "weight_cache_hits", "weight_cache_misses", "logits_nmse", "logits_kl", "cpu_bandwidth_gb_per_s",
         "gpu_bandwidth_gb_per_s", "gpu_clock_mhz", "gpu_memory_clock_mhz", "gpu_temperature_c", "gpu_throttle",
         "other_gpu_processes", "other_cpu_load_cores", "warnings", "text",
+        "flags", "cold", "disk_bytes_per_token", "major_faults_per_token", "host_working_set_bytes", "bottleneck",
     ],
     "ops": [
         "run_id", "op", "device", "layer", "tensor", "dtype", "calls", "total_us", "exposed_us", "bytes",
-        "gb_per_s", "role", "flops", "below_resolution",
+        "gb_per_s", "role", "flops", "below_resolution", "residency", "gpu_hits", "cpu_fallbacks", "reason",
     ],
     "transfers": ["run_id", "direction", "kind", "layer", "count", "bytes", "total_us", "exposed_us", "gb_per_s"],
     "memory": ["run_id", "device", "kind", "layer", "name", "bytes"],
+    "experts": ["run_id", "layer", "expert", "tokens"],
     "samples": ["run_id", "round", "repeat", "step", "tokens", "wall_us"],
     "records": ["run_id", *RECORD_COLUMNS],
 }  # fmt: skip
@@ -37,12 +39,12 @@ COLUMNS = {
 _TEXT = {
     "run_id", "model", "placement", "phase", "kv_type", "mode", "status", "reason", "engine", "machine",
     "fingerprint", "depth_fill", "gpu_throttle", "warnings", "text", "op", "device", "tensor", "dtype", "role",
-    "direction", "kind", "name", "category", "track",
+    "direction", "kind", "name", "category", "track", "flags", "bottleneck", "residency",
 }  # fmt: skip
-_BOOLEAN = {"random_weights", "below_resolution"}
+_BOOLEAN = {"random_weights", "cold", "below_resolution"}
 _INTEGER = {
     "depth", "context", "batch", "tokens", "threads", "repeats", "layer", "calls", "count", "bytes", "flops",
-    "round", "repeat", "step", "copies", "other_gpu_processes",
+    "round", "repeat", "step", "copies", "other_gpu_processes", "expert", "cpu_fallbacks",
 }  # fmt: skip
 
 

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 
 from ..device_names import CPU
-from ..opset import Attention, Linear, Op, Value, is_dense
-from ..opset.operands import VALUE_BYTES
+from ..opset import Value
 from ..program import Program
 from ..units import round_up
-from .segments import Segment, Transfer
+from .segments import Segment, Transfer, WeightStream
 
 ALIGNMENT = 256
 PINNED = "pinned"  # the arena for host values that a copy reads or writes
-MAX_SPLITS = 64  # as in args.h
 
 Held = tuple[Value, str]  # a value on a device
 
@@ -28,25 +26,17 @@ class Layout:
         return arena, offset + value.base.nbytes(tokens) - value.nbytes(tokens)
 
 
-def workspace_bytes(op: Op, tokens: int) -> int:
-    """Room for an op's intermediate results, enough for either back end (see args.h)."""
-    if isinstance(op, Linear):
-        x = op.inputs[0]
-        per_number = VALUE_BYTES if op.norm and is_dense(op.weights[0]) else 2
-        return x.rows(tokens) * (round_up(x.width, 256) * per_number + VALUE_BYTES)
-    if isinstance(op, Attention):
-        return op.inputs[0].nbytes(tokens) + op.heads * MAX_SPLITS * (op.cache.value_size + 2) * VALUE_BYTES
-    return 0
-
-
 def lay_out(program: Program, segments: list[Segment], batch: int) -> Layout:
     lives: dict[Held, list[int]] = {(program.tokens, CPU): [0, 0]}  # first and last step
     crossing: set[Held] = set()
-    steps = [(step, segment.device) for segment in segments for step in segment.steps]
+    steps = [
+        (step, segment.device) for segment in segments for step in segment.steps if not isinstance(step, WeightStream)
+    ]
     for time, (step, device) in enumerate(steps):
         if isinstance(step, Transfer):
-            source, target = (CPU, device) if step.direction == "h2d" else (device, CPU)
-            reads, writes = [(step.value, source)], [(step.value, target)]
+            reads, writes = [(step.value, CPU)], [(step.on_gpu, device)]
+            if step.direction == "d2h":
+                reads, writes = writes, reads
         else:
             reads, writes = [(v, device) for v in step.inputs], [(v, device) for v in step.outputs]
         reads = [held if held in lives else (held[0].base, held[1]) for held in reads]

@@ -1,23 +1,50 @@
 """Gives each op a device: its weight's, its cache's, or whichever makes the fewest crossings."""
 
+import math
 from collections import defaultdict
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from ..device_names import CPU
-from ..opset import Attention, Embed, Op, Value
+from ..model import Tensor
+from ..opset import Attention, Embed, Linear, Op, Value
 from ..placement import Placement
 from ..program import Program
 
 # Costs in the cut, in falling order of importance: a crossing, a change of device, a crossing's width.
-_CROSSING, _SWITCH, _WIDEST = 2**14, 2**8, 2**7
+_CROSSING, _SWITCH = 2**14, 2**8
 _UNCUTTABLE = 2**30
 _HOST, _DEVICE = 0, 1
 
 
-def assign_devices(program: Program, placement: Placement) -> list[str]:
-    bound = [_bound_device(op, placement, program.blocks) for op in program.ops]
+@dataclass(frozen=True)
+class Assignment:
+    devices: list[str]  # of each op
+    streamed: set[Tensor]
+    naive: set[Op]
+
+
+def assign(program: Program, placement: Placement, offload_to: str | None = None) -> Assignment:
+    """With `offload_to`, weights that the CPU holds are streamed to that GPU wherever a whole batch meets them."""
+    bound: list[str | None] = []
+    streamed: set[Tensor] = set()
+    naive: dict[Op, str] = {}
+    for op in program.ops:
+        device, residency = _bound_site(op, placement, program.blocks)
+        if offload_to and device == CPU and op.weights and not isinstance(op, Embed) and not op.outputs[0].last_only:
+            device, residency = offload_to if isinstance(op, Linear) else None, "stream"
+        if residency == "stream":
+            streamed.update(op.tensors)
+        if residency == "naive" and device:
+            naive[op], device = device, CPU  # its neighbours meet it on the host
+        bound.append(device)
+    devices = [naive.get(op, device) for op, device in zip(program.ops, _fill_in(program, bound), strict=True)]
+    return Assignment(devices, streamed, set(naive))
+
+
+def _fill_in(program: Program, bound: list[str | None]) -> list[str]:
     gpu = next((device for device in bound if device not in (None, CPU)), None)
     if gpu is None:
         return [CPU] * len(bound)
@@ -27,13 +54,15 @@ def assign_devices(program: Program, placement: Placement) -> list[str]:
     return [gpu if node in on_gpu else CPU for node in nodes]
 
 
-def _bound_device(op: Op, placement: Placement, blocks: int) -> str | None:
+def _bound_site(op: Op, placement: Placement, blocks: int) -> tuple[str | None, str]:
     if isinstance(op, Attention):
-        return placement.kv_device(op.layer, blocks)
+        return placement.kv_device(op.layer, blocks), "resident"
     if not op.weights:
-        return None
-    default = CPU if isinstance(op, Embed) else placement.layer_device(op.layer, blocks)
-    return placement.weight_device(op.weights[0].name, default)
+        return None, "resident"
+    rule = placement.rule_for(op.weights[0].name)
+    if isinstance(op, Embed):  # a residency means nothing to a look-up, so such a rule leaves it alone
+        return rule.device if rule and rule.residency == "resident" else CPU, "resident"
+    return (rule.device, rule.residency) if rule else (placement.layer_device(op.layer, blocks), "resident")
 
 
 def _cut_graph(program: Program, nodes: list[int]) -> dict[tuple[int, int], int]:
@@ -49,7 +78,7 @@ def _cut_graph(program: Program, nodes: list[int]) -> dict[tuple[int, int], int]
     # A value crosses once however many ops read it, so all of them share one edge: entry -> exit.
     for index, (value, members) in enumerate(touching.items()):
         entry = len(nodes) + 2 + 2 * index
-        edges[entry, entry + 1] = _CROSSING + min(value.width // 512, _WIDEST)
+        edges[entry, entry + 1] = _CROSSING + round(4 * math.log2(value.width))
         for node in members:
             edges[node, entry] = edges[entry + 1, node] = _UNCUTTABLE
     return edges

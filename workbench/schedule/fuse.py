@@ -1,20 +1,23 @@
 """Joins neighbouring ops on one device, so that a block takes five launches instead of fifteen."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
-from ..opset import Attention, Linear, Map, Op, RMSNorm, Rope, Value, is_dense
+from ..opset import Attention, Combine, Experts, Linear, Map, Op, RMSNorm, Rope, Value, is_dense
 
 MAX_PROJECTIONS = 3
 T = TypeVar("T")
 
 
-def fuse(placed: list[tuple[Op, str]]) -> list[tuple[Op, str]]:
+def fuse(placed: list[tuple[Op, str]], alone: Collection[Op] = ()) -> list[tuple[Op, str]]:
     readers = Counter(value.base for op, _ in placed for value in op.inputs)
     fused: list[tuple[Op, str]] = []
     for op, device in placed:
-        while fused and fused[-1][1] == device and (joined := _join(fused[-1][0], op, readers)):
+        while fused and fused[-1][1] == device and op not in alone and fused[-1][0] not in alone:
+            if not (joined := _join(fused[-1][0], op, readers)):
+                break
             fused.pop()
             op = joined
         fused.append((op, device))
@@ -29,10 +32,13 @@ def _join(first: Op, second: Op, readers: Counter[Value]) -> Op | None:
     if not all(value in second.inputs and readers[value] == reads for value in first.outputs):
         return None
     if isinstance(first, RMSNorm) and isinstance(second, Linear):
-        if _is_plain(second) and first.norm.weight.size == first.inputs[0].width:
+        if _is_plain(second) and not isinstance(second, Experts) and first.norm.weight.size == first.inputs[0].width:
             return replace(second, inputs=first.inputs, norm=first.norm)
     elif isinstance(first, Linear) and isinstance(second, Map):
         return _with_epilogue(first, second)
+    elif isinstance(first, Combine) and isinstance(second, Map):
+        if second.function == "Add" and len(first.inputs) == 2 and second.inputs[:1] == first.outputs:
+            return replace(first, inputs=(*first.inputs, second.inputs[1]), outputs=second.outputs)
     elif isinstance(second, Attention) and first.outputs[0] in second.inputs[:2]:
         return _into_attention(first, second)
     return None
@@ -56,7 +62,7 @@ def _with_epilogue(linear: Linear, after: Map) -> Linear | None:
     if after.function == "SwiGLU" and after.inputs == linear.outputs:
         same_type = linear.weights[0].dtype == linear.weights[1].dtype  # the GPU decodes both rows at once
         return replace(linear, outputs=after.outputs, gated=True) if same_type else None
-    if after.function == "Add" and after.inputs[:1] == linear.outputs:
+    if after.function == "Add" and after.inputs[:1] == linear.outputs and not isinstance(linear, Experts):
         return replace(linear, inputs=(linear.inputs[0], after.inputs[1]), outputs=after.outputs)
     return None
 

@@ -1,19 +1,26 @@
 """The Schedule: everything about a run that is known before it starts."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from ..device_names import CPU
 from ..model import Tensor
-from ..opset import Attention, KVSpec, Op
+from ..opset import Attention, KVSpec, Op, Route, Routing
+from ..opset.operands import VALUE_BYTES
+from ..opset.workspace import workspace_bytes
 from ..placement import Placement
 from ..program import Program
 from ..units import round_up
-from .arenas import PINNED, Layout, lay_out, workspace_bytes
-from .assign import assign_devices
+from .arenas import ALIGNMENT, PINNED, Layout, lay_out
+from .assign import assign
 from .fuse import fuse
-from .segments import Segment, Transfer, cut_segments
+from .residency import with_storage
+from .segments import PredictedCopy, Segment, Transfer, WeightStream, cut_segments
 
 CONTEXT_PADDING = 256  # as in llama.cpp, so that caches have the same size there
+STREAM_SLOTS = 2  # one is read by an op while the next op's weights arrive in the other
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,34 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Schedule:
+    """From `placement.offload_batch` tokens up, a pass follows `offloaded` instead, if there is one.
+
+    The two share their memory, and the methods that describe memory cover both.
+    """
+
     program: Program
+    placement: Placement
     segments: list[Segment]
     layout: Layout
     capacity: int  # positions in each KV cache
-    batch: int
+    batch: int  # the most tokens that `segments` are run on
+    offloaded: Schedule | None = None
+
+    def for_tokens(self, tokens: int) -> Schedule:
+        return self.offloaded if self.offloaded and tokens > self.batch else self
+
+    def transfers(self) -> list[Transfer]:
+        """The activations that cross in a decode step."""
+        return [step for segment in self.segments for step in segment.uploads + segment.downloads]
+
+    def copies(self, tokens: int) -> list[PredictedCopy]:
+        """The direction, kind and bytes of all that crosses in a pass over `tokens` that ends in logits."""
+        steps = [step for segment in self.for_tokens(tokens).segments for step in segment.steps]
+        return [copy for step in steps if not isinstance(step, Op) for copy in step.copies(tokens)]
+
+    @property
+    def variants(self) -> list[Schedule]:
+        return [self, self.offloaded] if self.offloaded else [self]
 
     @property
     def devices(self) -> list[str]:
@@ -41,26 +71,44 @@ class Schedule:
     def gpu(self) -> str | None:
         return next((device for device in self.devices if device != CPU), None)
 
+    def _segments(self, device: str) -> Iterator[Segment]:
+        return (segment for variant in self.variants for segment in variant.segments if segment.device == device)
+
     def ops(self, device: str) -> list[Op]:
-        return [op for segment in self.segments if segment.device == device for op in segment.ops]
+        return [op for segment in self._segments(device) for op in segment.ops]
+
+    def streams(self, device: str) -> list[WeightStream]:
+        return [stream for segment in self._segments(device) for stream in segment.streams.values()]
 
     def tensors(self, device: str) -> dict[Tensor, int | None]:
         """The tensors that `device` holds, each with its layer, or None if layers share it."""
-        layers: dict[Tensor, int | None] = {}
+        streamed = {tensor: s.op.layer for gpu in self.devices for s in self.streams(gpu) for tensor in s.tensors}
+        layers: dict[Tensor, int | None] = dict(streamed) if device == CPU else {}
         for op in self.ops(device):
             for tensor in op.tensors:
-                layers[tensor] = op.layer if layers.get(tensor, op.layer) == op.layer else None
+                if device == CPU or tensor not in streamed:
+                    layers[tensor] = op.layer if layers.get(tensor, op.layer) == op.layer else None
         return layers
 
     def caches(self, device: str) -> list[KVSpec]:
-        return [op.cache for op in self.ops(device) if isinstance(op, Attention)]
+        return list(dict.fromkeys(op.cache for op in self.ops(device) if isinstance(op, Attention)))
 
-    def workspace_bytes(self, device: str) -> int:
-        return max(workspace_bytes(op, self.batch) for op in self.ops(device))
+    def routers(self, device: str) -> list[Routing]:
+        return list(dict.fromkeys(op.routing for op in self.ops(device) if isinstance(op, Route)))
 
-    def transfers(self) -> list[Transfer]:
-        """The copies of one pass that ends in logits."""
-        return [step for segment in self.segments for step in segment.uploads + segment.downloads]
+    def arena_bytes(self, arena: str) -> int:
+        return max(variant.layout.arenas.get(arena, 0) for variant in self.variants)
+
+    def scratch(self, device: str) -> dict[str, int]:
+        """The sizes of a device's scratch buffers, activations first."""
+        needs = [(op, v.batch) for v in self.variants for s in v.segments if s.device == device for op in s.ops]
+        slots = [sum(round_up(t.nbytes, ALIGNMENT) for t in stream.tensors) for stream in self.streams(device)]
+        return {
+            "activations": self.arena_bytes(device),
+            "workspace": max(workspace_bytes(op, tokens) for op, tokens in needs),
+            "streamed weights": STREAM_SLOTS * max(slots, default=0),
+            "expert use": sum(routing.experts for routing in self.routers(device)) * VALUE_BYTES,
+        }
 
     def buffers(self) -> list[Buffer]:
         buffers = []
@@ -69,16 +117,30 @@ class Schedule:
                 buffers.append(Buffer(device, "weight", layer, tensor.name, tensor.nbytes))
             for cache in self.caches(device):
                 buffers.append(Buffer(device, "kv", cache.layer, cache.name, cache.nbytes(self.capacity)))
-            buffers.append(Buffer(device, "scratch", None, "workspace", self.workspace_bytes(device)))
-        for arena, nbytes in self.layout.arenas.items():
-            device, name = (CPU, "pinned activations") if arena == PINNED else (arena, "activations")
-            buffers.append(Buffer(device, "scratch", None, name, nbytes))
+            buffers += [
+                Buffer(device, "scratch", None, name, size) for name, size in self.scratch(device).items() if size
+            ]
+        if self.gpu:
+            buffers.append(Buffer(CPU, "scratch", None, "pinned activations", self.arena_bytes(PINNED)))
         return buffers
 
 
 def build_schedule(program: Program, placement: Placement, context: int, batch: int, fused: bool) -> Schedule:
-    placed = list(zip(program.ops, assign_devices(program, placement), strict=True))
-    segments = cut_segments(program, fuse(placed) if fused else placed)
-    batch = min(batch, context)
-    capacity = round_up(context, CONTEXT_PADDING)
-    return Schedule(program, segments, lay_out(program, segments, batch), capacity, batch)
+    program, batch = with_storage(program, placement), min(batch, context)
+
+    def variant(offload_to: str | None, most_tokens: int) -> Schedule:
+        chosen = assign(program, placement, offload_to)
+        placed = list(zip(program.ops, chosen.devices, strict=True))
+        segments = cut_segments(program, fuse(placed, chosen.naive) if fused else placed, chosen.streamed, chosen.naive)
+        layout = lay_out(program, segments, most_tokens)
+        return Schedule(program, placement, segments, layout, round_up(context, CONTEXT_PADDING), most_tokens)
+
+    plain, threshold = variant(None, batch), placement.offload_batch
+    if plain.gpu is None or threshold is None or batch < threshold:
+        return plain
+    offloaded = variant(plain.gpu, batch)
+    if len(offloaded.streams(plain.gpu)) == len(plain.streams(plain.gpu)):
+        return plain
+    return replace(
+        plain, layout=lay_out(program, plain.segments, threshold - 1), batch=threshold - 1, offloaded=offloaded
+    )

@@ -18,6 +18,8 @@ class Shape:
     context: int
     rope_base: float
     tied: bool = False
+    experts: int = 0  # each `ffn_width` wide
+    experts_used: int = 0
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -32,9 +34,13 @@ class Shape:
             "ffn_up.weight": (self.ffn_width, self.width),
             "ffn_down.weight": (self.width, self.ffn_width),
         }
+        if self.experts:
+            block["ffn_gate_inp.weight"] = (self.experts, self.width)
+            for name in ("ffn_gate", "ffn_up", "ffn_down"):
+                block[f"{name}_exps.weight"] = (self.experts, *block.pop(f"{name}.weight"))
         if self.architecture == "qwen2":
             block |= {"attn_q.bias": (queries,), "attn_k.bias": (keys,), "attn_v.bias": (keys,)}
-        if self.architecture == "qwen3":
+        if self.architecture in ("qwen3", "qwen3moe"):
             block |= {"attn_q_norm.weight": (self.head_size,), "attn_k_norm.weight": (self.head_size,)}
         shapes: dict[str, tuple[int, ...]] = {"token_embd.weight": (self.vocab_size, self.width)}
         shapes |= {f"blk.{n}.{name}": shape for n in range(self.blocks) for name, shape in block.items()}
@@ -50,6 +56,7 @@ class Shape:
 
 SHAPES = {
     "tiny": Shape("llama", 4, 256, 512, 4, 2, 64, 512, 4096, 1e4),
+    "tiny-moe": Shape("qwen3moe", 3, 256, 256, 4, 2, 64, 512, 4096, 1e4, experts=8, experts_used=3),
     "smollm2-135m": Shape("llama", 30, 576, 1536, 9, 3, 64, 49152, 8192, 1e5, tied=True),
     "llama-1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, 5e5, tied=True),
     "llama-3b": Shape("llama", 28, 3072, 8192, 24, 8, 128, 128256, 131072, 5e5, tied=True),
@@ -60,6 +67,8 @@ SHAPES = {
     "qwen3-0.6b": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960, 1e6, tied=True),
     "qwen3-8b": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960, 1e6),
     "qwen3-32b": Shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, 40960, 1e6),
+    "qwen3-30b-a3b": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 151936, 40960, 1e6, experts=128, experts_used=8),
+    "mixtral-8x7b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 32000, 32768, 1e6, experts=8, experts_used=2),
 }
 
 # The type of most matrices under each quantisation's name.
@@ -85,7 +94,14 @@ def mixed_type(shape: Shape, quant: str, name: str) -> str:
     usual = QUANTS[quant]
     if name == shape.head_name:
         return usual if usual in ("F32", "F16", "BF16", "Q8_0") else "Q6_K"
-    is_value, is_down = name.endswith("attn_v.weight"), name.endswith("ffn_down.weight")
+    if "ffn_gate_inp" in name:
+        return "F32"
+    is_value, is_down = "attn_v" in name, "ffn_down" in name
+    if shape.experts == 8 and usual not in ("F32", "F16", "BF16"):  # attention is a small part of such a model
+        if is_value or "attn_k" in name:
+            return "Q8_0"
+        if "attn_output" in name and usual == "Q4_K":
+            return "Q5_K"
     if not (is_value or is_down):
         return usual
     block, eighth = int(name.split(".")[1]), shape.blocks // 8

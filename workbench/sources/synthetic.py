@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from ..backends.cpu.topology import default_threads
 from ..errors import ModelError
 from ..model.model import RANDOM_KEY
 from ..storage import cached
@@ -70,6 +72,9 @@ def shape_metadata(shape: Shape) -> dict[str, Any]:
         "rope.dimension_count": shape.head_size,
         "rope.freq_base": float(shape.rope_base),
     }
+    if shape.experts:
+        values |= {"expert_count": shape.experts, "expert_used_count": shape.experts_used}
+        values["expert_feed_forward_length"] = shape.ffn_width
     return {f"{shape.architecture}.{key}": value for key, value in values.items()}
 
 
@@ -87,11 +92,14 @@ def _vocabulary(size: int) -> dict[str, Any]:
 
 
 def _weights(shape: Shape, name: str, dtype: str, dims: tuple[int, ...]) -> Iterator[np.ndarray]:
-    rng = np.random.Generator(np.random.SFC64(zlib.crc32(name.encode())))
+    def generator(start: int) -> np.random.Generator:
+        return np.random.Generator(np.random.SFC64([zlib.crc32(name.encode()), start]))
+
     # The embedding weighs about as much as all blocks together, so depth never washes the token out.
     embedding_std = math.sqrt(shape.blocks) / 2
     count = math.prod(dims)
     if len(dims) == 1:
+        rng = generator(0)
         values = rng.normal(0 if name.endswith(".bias") else 1, 0.1, count)
         if name == "output_norm.weight":
             # Random signs keep a tied head from always predicting the token it was given.
@@ -100,5 +108,13 @@ def _weights(shape: Shape, name: str, dtype: str, dims: tuple[int, ...]) -> Iter
         yield values.astype(np.float32)
         return
     std = embedding_std if name == "token_embd.weight" else 1 / math.sqrt(dims[-1])
-    for start in range(0, count, _CHUNK_WEIGHTS):
-        yield random_blocks(dtype, min(_CHUNK_WEIGHTS, count - start), std, rng)
+    if shape.experts and "attn_output" in name:
+        std /= 4  # attention amplifies what all tokens share, and routers would then favour some experts
+    starts, threads = range(0, count, _CHUNK_WEIGHTS), default_threads()
+
+    def chunk(start: int) -> np.ndarray:
+        return random_blocks(dtype, min(_CHUNK_WEIGHTS, count - start), std, generator(start))
+
+    with ThreadPoolExecutor(threads) as pool:
+        for first in range(0, len(starts), threads):  # a few at a time, to bound memory
+            yield from pool.map(chunk, starts[first : first + threads])

@@ -7,14 +7,14 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from ..profile.runner import LEGEND
+from ..profile.routine import LEGEND
 from .export import Export
 from .subject import RUN_PREFIX
 
 CONTEXT = ["run_id", "phase", "position", "layer", "op", "role"]
 _OP = re.compile(r"Hybrid(.+)/[CG]PU")
 _INSTRUMENTS = ("wb_begin_run", "wb_stamp", "wb_export_")
-_FIRST_HALVES = ("wb_to_halves", "wb_attention_prepare")  # each prepares the kernel after it
+_FIRST_HALVES = ("wb_group_slots", "wb_to_halves", "wb_attention_prepare")  # each prepares the kernel after it
 
 Legend = dict[int, tuple[str, int | None, str]]  # op, layer and role by payload
 

@@ -38,7 +38,7 @@ def trace(
     mode: str = "eager",
     *,
     out: str | os.PathLike[str],
-    depth_fill: str = "random",
+    depth_fill: str | None = None,
     progress: bool = True,
 ) -> Trace:
     """Capture the cases that `wb.bench` would measure, `repeats` times each and without their warm-up.

@@ -6,7 +6,6 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,23 @@ import numpy as np
 from ...errors import OutOfMemoryError
 from ...model import Tensor
 from ...units import format_size
-from ..base import STAMP_CAPACITY, Backend, Call, HostBlock, Queue, Resident, Work
+from ..base import STAMP_CAPACITY, Backend, Call, HostBlock, Queue, Resident, Work, in_turn
+from ..native import NativeCall, address_of
+from ..native_ranges import nvtx_library, range_attributes
 from .build import load_library, target_flags
-from .native_ranges import nvtx_library, range_attributes
 from .topology import cpu_name, default_threads
 
+_NO_STAMP = 2**32 - 1  # -1 as a C int
 
-class _NativeCall(ctypes.Structure):
+
+class _PoolCall(ctypes.Structure):
     _fields_ = (("kernel", ctypes.c_int), ("args", ctypes.c_void_p))
+
+
+def _call_list(work: Sequence[Work]) -> ctypes.Array[_PoolCall]:
+    calls = [_PoolCall(item.kernel, ctypes.addressof(item.args)) for item in work if isinstance(item, Call)]
+    assert len(calls) == len(work), "the host needs no copies"
+    return (_PoolCall * len(calls))(*calls)
 
 
 class CpuBackend(Backend):
@@ -66,41 +74,33 @@ class CpuQueue(Queue):
         self._close.atexit = False
         self._stamps = np.empty(STAMP_CAPACITY, np.int64)
         self._stamps_address = self._stamps.ctypes.data
-        self._position = self._stamp_base = 0
 
     def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
-        return self._batch(work, first_stamp, repeated, self._library.pool_run)
+        def run(first: int, count: int) -> NativeCall:
+            calls = _call_list(work[first : first + count])
+            stamp = _NO_STAMP if first_stamp is None else first_stamp + 2 * first
+            return NativeCall(
+                self._library.pool_run, self._pool, ctypes.addressof(calls), count, stamp, keep=(calls, work)
+            )
+
+        # A long batch returns to Python after each call, so that Ctrl-C is noticed.
+        return run(0, len(work)) if repeated else in_turn([run(index, 1) for index in range(len(work))])
 
     def prepare_in_range(
         self, work: Work, first_stamp: int | None, name: str, payload: int
     ) -> Callable[[], None] | None:
         if (nvtx := nvtx_library()) is None:
             return None
-        attributes = ctypes.byref(range_attributes(nvtx, name, payload))
-        entry = partial(self._library.pool_run_in_range, attributes, nvtx.nvtxRangePushEx, nvtx.nvtxRangePop)
-        return self._batch([work], first_stamp, True, entry)
-
-    def _batch(
-        self, work: Sequence[Work], first_stamp: int | None, repeated: bool, entry: Callable[..., None]
-    ) -> Callable[[], None]:
-        calls = [item for item in work if isinstance(item, Call)]
-        assert len(calls) == len(work), "the host needs no copies"
-        native = (_NativeCall * len(calls))(*(_NativeCall(c.kernel, ctypes.addressof(c.args)) for c in calls))
-        # Long batches return to Python after each call, so that Ctrl-C is noticed.
-        pieces = [(0, len(calls))] if repeated else [(index, 1) for index in range(len(calls))]
-
-        def run(calls: list[Call] = calls) -> None:  # the default keeps the argument structs alive
-            for index, count in pieces:
-                stamps = None
-                if first_stamp is not None:
-                    stamps = self._stamps_address + 8 * (self._stamp_base + first_stamp + 2 * index)
-                first = ctypes.byref(native, index * ctypes.sizeof(_NativeCall))
-                entry(self._pool, first, count, self._position, stamps)
-
-        return run
+        calls, attributes = _call_list([work]), range_attributes(nvtx, name, payload)
+        return NativeCall(
+            self._library.pool_run_in_range,
+            *(self._pool, ctypes.addressof(calls), _NO_STAMP if first_stamp is None else first_stamp),
+            *(ctypes.addressof(attributes), address_of(nvtx.nvtxRangePushEx), address_of(nvtx.nvtxRangePop)),
+            keep=(calls, work, attributes),
+        )
 
     def begin(self, position: int, stamp_base: int) -> None:
-        self._position, self._stamp_base = position, stamp_base
+        self._library.pool_begin(self._pool, position, self._stamps_address + 8 * stamp_base)
 
     def read_stamps(self, count: int) -> np.ndarray:
         # On Linux the two clocks are the same, and 0 lies within every bracket.

@@ -47,9 +47,7 @@ def load_library(target: list[str]) -> ctypes.CDLL:
     library.clock_ns.restype = ctypes.c_int64
     library.instruction_set.restype = ctypes.c_char_p
     library.pool_open.argtypes, library.pool_open.restype = [integer], pointer
-    library.pool_run.argtypes, library.pool_run.restype = [pointer, pointer, integer, integer, pointer], None
-    library.pool_run_in_range.argtypes = [pointer, pointer, pointer, *library.pool_run.argtypes]
-    library.pool_run_in_range.restype = None
+    library.pool_begin.argtypes, library.pool_begin.restype = [pointer, integer, pointer], None
     library.pool_close.argtypes, library.pool_close.restype = [pointer], None
     return library
 

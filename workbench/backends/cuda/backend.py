@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import accumulate
 from typing import Any
 
@@ -12,17 +13,19 @@ import numpy as np
 
 from ...errors import DeviceUnavailableError, OutOfMemoryError
 from ...model import Tensor
-from ...units import MIB, format_size, round_up
-from ..base import Backend, Block, Copy, HostBlock, Queue, Resident
+from ...units import ceil_div, format_size, round_up
+from ..base import Backend, Block, Copy, HostBlock, Queue, Resident, WeightCopy
+from ..cpu.topology import default_threads
+from ..native import NativeCall
 from . import sources
-from .driver import driver_version, import_cupy
+from .driver import driver_call, driver_version, import_cupy
 from .launches import Chip
-from .layout import device_order
 from .nvml import Nvml
+from .pieces import pieces
 from .queue import CudaQueue
+from .uploader import BUFFERS, PIECE_BYTES, Uploader
 
 OLDEST_ARCH = 61  # the first with dp4a
-_STAGING_BYTES = 16 * MIB
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
@@ -115,34 +118,26 @@ class CudaBackend(Backend):
             raise OutOfMemoryError(f"cannot pin {format_size(nbytes)} of host memory: {error}") from None
         return HostBlock(np.frombuffer(self.cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes))
 
-    def copy(self, copy: Copy, stream: int) -> None:
-        """Every copy between host and device is made here."""
-        kind = self.runtime.memcpyHostToDevice if copy.direction == "h2d" else self.runtime.memcpyDeviceToHost
-        self.runtime.memcpyAsync(copy.target, copy.source, copy.nbytes, kind, stream)
+    def bind_copy(self, copy: Copy, stream: int) -> NativeCall:
+        """Every copy between host and device is made through here."""
+        name = "cuMemcpyHtoDAsync_v2" if copy.direction == "h2d" else "cuMemcpyDtoHAsync_v2"
+        return driver_call(name, copy.target, copy.source, copy.nbytes, stream)
+
+    def count_copies(self, work: WeightCopy) -> int:
+        experts = None if work.chosen is None else range(len(work.chosen))
+        return sum(1 for tensor, _ in work.targets for _ in pieces(tensor, 0, experts))
 
     def place(self, tensors: list[Tensor]) -> tuple[list[Resident], int]:
         # One allocation for all: the driver rounds each up to 2 MiB.
         *offsets, total = accumulate((round_up(tensor.nbytes, 256) for tensor in tensors), initial=0)
         slab = self.allocate(total)
-        stream = self.cupy.cuda.Stream(non_blocking=True)
-        # One buffer is filled while the other is on its way.
-        staging = [self.allocate_host(min(total, _STAGING_BYTES)) for _ in range(2)]
-        copies = 0
-        try:
-            for tensor, offset in zip(tensors, offsets, strict=True):
-                for piece in device_order(tensor, _STAGING_BYTES):
-                    buffer = staging[copies % 2]
-                    buffer.array[: piece.nbytes].view(piece.dtype)[:] = piece
-                    stream.synchronize()
-                    self.copy(Copy("h2d", slab.address + offset, buffer.address, piece.nbytes), stream.ptr)
-                    offset += piece.nbytes
-                    copies += 1
-        finally:
-            stream.synchronize()
-        return [Resident(slab.address + offset, slab) for offset in offsets], copies
+        residents = [Resident(slab.address + offset, slab) for offset in offsets]
+        with closing(Uploader(self, default_threads(), min(BUFFERS, ceil_div(total, PIECE_BYTES)))) as uploader:
+            placed = zip(tensors, residents, strict=True)
+            return residents, uploader.send(piece for t, home in placed for piece in pieces(t, home.address))
 
     def open_queue(self, threads: int) -> Queue:
-        return CudaQueue(self)
+        return CudaQueue(self, threads)
 
     def used_bytes(self) -> int | None:
         """NVML's figure for this process or, where it has none, the GPU's growth since CUDA started."""

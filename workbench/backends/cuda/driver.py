@@ -1,16 +1,16 @@
 """Finds CuPy and the driver, and launches kernels.
 
-Launches go to the driver directly: CuPy cannot mark one as a dependent launch, and packs the arguments
-anew each time.
+CuPy compiles, allocates and records graphs. Launches, copies and waits go to the driver directly: CuPy
+cannot mark a launch as dependent, and cannot be called from C.
 """
 
 import ctypes
-from collections.abc import Callable
 from ctypes import c_int, c_uint, c_void_p
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from ...errors import DeviceUnavailableError
+from ..native import NativeCall
 from .launches import Launch
 
 _PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
@@ -64,20 +64,24 @@ def import_cupy() -> Any:
     return cupy
 
 
-def bind_launch(launch: Launch, function: int, frame: Any, stream: int, dependent: bool) -> Callable[[], None]:
-    """A callable that starts the launch with whatever its argument struct then holds.
+def driver_call(name: str, *args: int, keep: object = None, subject: str = "") -> NativeCall:
+    def explain(status: int) -> str:
+        text = ctypes.c_char_p()
+        libcuda().cuGetErrorName(status, ctypes.byref(text))
+        return f"{subject or name} failed: {(text.value or b'').decode()}"
+
+    return NativeCall(getattr(libcuda(), name), *args, keep=keep, explain=explain)
+
+
+def bind_launch(launch: Launch, function: int, frame: Any, stream: int, dependent: bool) -> NativeCall:
+    """A call that starts the launch with whatever its argument struct then holds.
 
     A `dependent` launch may begin before the kernel ahead of it has ended; see Span in common.cuh.
     """
-    grid = (*launch.grid, 1, 1)[:3]
-    config = _Config(grid, (launch.threads, 1, 1), launch.shared_bytes, stream, ctypes.pointer(_DEPENDENT), dependent)
+    grid, block = (*launch.grid, 1, 1)[:3], (launch.threads, 1, 1)
+    config = _Config(grid, block, launch.shared_bytes, stream, ctypes.pointer(_DEPENDENT), dependent)
     parameters = (c_void_p * 2)(ctypes.addressof(launch.args), ctypes.addressof(frame))
-    start = partial(libcuda().cuLaunchKernelEx, ctypes.byref(config), c_void_p(function), parameters, None)
-
-    def run(frame: Any = frame) -> None:  # the default keeps the struct alive
-        if status := start():
-            name = ctypes.c_char_p()
-            libcuda().cuGetErrorName(status, ctypes.byref(name))
-            raise RuntimeError(f"{launch.kernel.name} failed to launch: {(name.value or b'').decode()}")
-
-    return run
+    addresses = ctypes.addressof(config), function, ctypes.addressof(parameters), 0
+    return driver_call(
+        "cuLaunchKernelEx", *addresses, keep=(config, parameters, launch, frame), subject=launch.kernel.name
+    )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import UnsupportedError
+from ...opset.experts import most_slot_groups
 from ...units import ceil_div, format_size, round_up
 from ..args import C
 from ..base import Call
@@ -16,6 +17,7 @@ MATMUL_FROM_TOKENS = 9  # below this, reading the weights once per token is fast
 _WARP = 32
 _TILE, _STAGE_BYTES = 128, 32768
 _MIN_SPLIT, _DECODE_ROWS = 256, 8
+_MOST_GRID_ROWS = 65535
 _MATVEC_STATIC_SHARED = 128
 
 
@@ -43,7 +45,8 @@ def plan_launches(call: Call, chip: Chip) -> list[Launch]:
             return [Launch(kernel, a, (a.tokens,), kernel.threads)]
         case C.KERNEL_LINEAR:
             # F32 weights stay off the tensor cores, which would round them.
-            tiled = a.tokens >= MATMUL_FROM_TOKENS and a.columns % 8 == 0 and "F32" not in call.formats
+            many = a.slots >= MATMUL_FROM_TOKENS * max(a.routing.used, 1) and a.slots >= 2 * a.routing.experts
+            tiled = many and a.columns % 8 == 0 and "F32" not in call.formats
             return _matmul(call, chip) if tiled else [_matvec(call, chip)]
         case C.KERNEL_NORM | C.KERNEL_SOFTMAX:
             kernel = sources.RMS_NORM if call.kernel == C.KERNEL_NORM else sources.SOFTMAX
@@ -54,6 +57,10 @@ def plan_launches(call: Call, chip: Chip) -> list[Launch]:
             return [Launch(sources.MAP, a, (ceil_div(a.count, 256),), 256)]
         case C.KERNEL_ATTENTION:
             return _attention(a, chip)
+        case C.KERNEL_ROUTE:
+            return [Launch(sources.ROUTE, a, (a.tokens,), sources.MAX_THREADS)]
+        case C.KERNEL_COMBINE:
+            return [Launch(sources.COMBINE, a, (ceil_div(a.width, 128), a.tokens), 128)]
         case C.KERNEL_READ:
             return [Launch(sources.READ_MEMORY, a, (16 * chip.sm_count,), 512)]
     raise ValueError(f"unknown kernel {call.kernel}")
@@ -84,31 +91,36 @@ def _matvec(call: Call, chip: Chip) -> Launch:
             f"rows of {a.columns} weights need {format_size(shared)} of shared memory, and this GPU has "
             f"{format_size(chip.shared_bytes)}; place them on the CPU"
         )
-    blocks = min(ceil_div(chip.sm_count, a.tokens), ceil_div(_row_sets(a, 2), 4))
-    return Launch(kernel, a, (blocks, a.tokens), kernel.threads, shared)
+    if a.slots > _MOST_GRID_ROWS:
+        raise UnsupportedError(f"{a.slots} rows are too many for one call on {call.formats[0]}; use a smaller batch")
+    blocks = min(max(chip.sm_count // a.slots, 1), ceil_div(_row_sets(a, 2), 4))
+    return Launch(kernel, a, (blocks, a.slots), kernel.threads, shared)
 
 
 def _matmul(call: Call, chip: Chip) -> list[Launch]:
     a = call.args
     kernel = sources.linear("matmul", call.formats, bool(a.gated))
-    grid = ceil_div(a.tokens, _TILE), _row_sets(a, _TILE)
+    groups = most_slot_groups(a.slots, a.routing.experts) if a.routing.ids else ceil_div(a.slots, _TILE)
+    grid = groups, _row_sets(a, _TILE)
     return [
+        *[Launch(sources.GROUP_SLOTS, a, (1,), sources.MAX_THREADS)] * bool(a.routing.ids),
         Launch(sources.TO_HALVES, a, (a.tokens,), min(_threads_for(a.columns // 8), 512)),
         Launch(kernel, a, grid, kernel.threads, _STAGE_BYTES * (2 if chip.arch >= 80 else 1)),
     ]
 
 
 def _attention(a: Any, chip: Chip) -> list[Launch]:
+    caches = (a.head_size, bool(a.keys.scales)), (a.value_size, bool(a.values.scales))
     group = a.heads // a.kv_heads
     rows = min(group, _DECODE_ROWS)
     problems = a.kv_heads * ceil_div(group, rows)
     if a.tokens == a.new_tokens == 1 and problems <= FRAME.MAX_ARRIVALS:
-        kernel = sources.decode_attention(a.head_size, a.value_size, rows)
+        kernel = sources.attention("decode", *caches, rows)
         pieces = max(1, min(C.MAX_SPLITS, ceil_div(a.capacity, _MIN_SPLIT), chip.sm_count // problems))
         return [Launch(kernel, a, (pieces, a.kv_heads, ceil_div(group, rows)), kernel.threads)]
-    kernel = sources.prefill_attention(a.head_size, a.value_size)
+    kernel = sources.attention("prefill", *caches)
     tiles = ceil_div(a.tokens * group, kernel.threads // _WARP * 16)
     return [
-        _warp_each(sources.ATTENTION_PREPARE, a, a.tokens * a.heads + 2 * a.new_tokens * a.kv_heads),
+        _warp_each(sources.attention("prepare", *caches), a, a.tokens * a.heads + 2 * a.new_tokens * a.kv_heads),
         Launch(kernel, a, (a.kv_heads, tiles), kernel.threads),
     ]

@@ -5,17 +5,18 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...units import ceil_div
-from ..base import STAMP_CAPACITY, Call, Copy, Queue, Work
+from ..base import STAMP_CAPACITY, Call, Copy, Queue, WeightCopy, Work, in_turn
 from . import sources
-from .driver import bind_launch
+from .driver import bind_launch, driver_call
 from .launches import Launch, plan_launches
+from .pieces import pieces
 from .sources import FRAME
+from .uploader import Uploader
 
 if TYPE_CHECKING:
     from .backend import CudaBackend
@@ -27,8 +28,8 @@ _CLOCK_READINGS = 8
 class CudaQueue(Queue):
     asynchronous = True
 
-    def __init__(self, backend: CudaBackend) -> None:
-        self._backend = backend
+    def __init__(self, backend: CudaBackend, threads: int) -> None:
+        self._backend, self._threads = backend, threads
         backend.compile([sources.BEGIN_RUN, sources.STAMP, sources.EXPORT_STAMPS, sources.EXPORT_CLOCK])
         self._control = backend.allocate(ctypes.sizeof(FRAME.Control) + 8 * STAMP_CAPACITY)
         self.device_bytes = self._control.nbytes
@@ -38,18 +39,22 @@ class CudaQueue(Queue):
         self._begun = FRAME.BeginArgs(0, 0)
         self._begin = self._bind(Launch(sources.BEGIN_RUN, self._begun, (1,), 1))
         self._aligned = (0, 0)
+        self._uploader: Uploader | None = None
+        self._earlier_work: Any = None  # an event before the last WeightCopy
+        self.synchronize = driver_call("cuStreamSynchronize", self._stream.ptr)
 
     def _bind(
-        self, launch: Launch, start: int = _NO_STAMP, end: int = _NO_STAMP, dependent: bool = False
+        self, launch: Launch, start: int = _NO_STAMP, end: int = _NO_STAMP, dependent: bool = False, stream: Any = None
     ) -> Callable[[], None]:
-        frame = FRAME.Frame(self._control.address, start, end)
-        return bind_launch(launch, self._backend.function(launch.kernel), frame, self._stream.ptr, dependent)
+        frame, function = FRAME.Frame(self._control.address, start, end), self._backend.function(launch.kernel)
+        return bind_launch(launch, function, frame, (stream or self._stream).ptr, dependent)
 
     def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
         backend = self._backend
         backend.activate()
         plans = [plan_launches(item, backend.chip) if isinstance(item, Call) else [] for item in work]
         backend.compile(launch.kernel for plan in plans for launch in plan)
+        recorded = repeated and not any(isinstance(item, WeightCopy) for item in work)  # the host takes part in those
         steps: list[Callable[[], None]] = []
         dependent = False
         for index, (item, plan) in enumerate(zip(work, plans, strict=True)):
@@ -57,26 +62,37 @@ class CudaQueue(Queue):
             if first_stamp is not None:
                 start, end = first_stamp + 2 * index, first_stamp + 2 * index + 1
             if isinstance(item, Copy):
-                steps += [
-                    *self._stamp(start),
-                    partial(backend.copy, item, self._stream.ptr),
-                    *self._stamp(end),
-                ]
+                steps += [*self._stamp(start), backend.bind_copy(item, self._stream.ptr), *self._stamp(end)]
                 dependent = False
+            elif isinstance(item, WeightCopy):
+                steps.append(self._streamer(item, start, end))
             for launch in plan:
                 steps.append(self._bind(launch, start, end, dependent))
-                start, dependent = _NO_STAMP, repeated and backend.overlaps_launches
+                start, dependent = _NO_STAMP, recorded and backend.overlaps_launches
+        return self._record(in_turn(steps)) if recorded and len(steps) > 1 else in_turn(steps)
+
+    def _stamp(self, index: int, stream: Any = None) -> list[Callable[[], None]]:
+        launch = Launch(sources.STAMP, self._begun, (1,), 1)
+        return [] if index == _NO_STAMP else [self._bind(launch, end=index, stream=stream)]
+
+    def _streamer(self, work: WeightCopy, start: int, end: int) -> Callable[[], None]:
+        uploader = self._uploader = self._uploader or Uploader(self._backend, self._threads)
+        before, after = in_turn(self._stamp(start, uploader.stream)), in_turn(self._stamp(end, uploader.stream))
 
         def run() -> None:
-            for step in steps:
-                step()
+            experts = None
+            if work.chosen is not None:
+                self.synchronize()
+                experts = work.chosen.astype(int).tolist()
+            # In a new pass nothing earlier is under way but the launch that sets where stamps go.
+            uploader.stream.wait_event(self._earlier_work or self._stream.record())
+            self._earlier_work = self._stream.record()
+            before()
+            uploader.send(piece for tensor, address in work.targets for piece in pieces(tensor, address, experts))
+            after()
+            self._stream.wait_event(uploader.stream.record())
 
-        if len(steps) == 1:
-            return steps[0]
-        return self._record(run) if repeated else run
-
-    def _stamp(self, index: int) -> list[Callable[[], None]]:
-        return [] if index == _NO_STAMP else [self._bind(Launch(sources.STAMP, self._begun, (1,), 1), end=index)]
+        return run
 
     def _record(self, run: Callable[[], None]) -> Callable[[], None]:
         # Relaxed, because the garbage collector may free some other block while the graph is recorded.
@@ -86,16 +102,19 @@ class CudaQueue(Queue):
         finally:
             graph = self._stream.end_capture()
         graph.upload(self._stream)
-        return partial(graph.launch, self._stream)
+        return driver_call("cuGraphLaunch", graph.graphExec, self._stream.ptr, keep=graph)
 
     def begin(self, position: int, stamp_base: int) -> None:
         self._backend.activate()
+        self._earlier_work = None
         if (position, stamp_base) != (self._begun.position, self._begun.first_stamp):
             self._begun.position, self._begun.first_stamp = position, stamp_base
             self._begin()
 
-    def synchronize(self) -> None:
-        self._stream.synchronize()
+    def drain(self) -> None:
+        if self._uploader:
+            self._uploader.stream.synchronize()
+        self.synchronize()
 
     def align_clock(self) -> None:
         self._aligned = self._read_clocks()
@@ -136,5 +155,7 @@ class CudaQueue(Queue):
         return gpu, gpu + offset
 
     def close(self) -> None:
+        if self._uploader:
+            self._uploader.close()
         self.synchronize()
         self._control.free()

@@ -13,7 +13,6 @@ OPTIONS = ("-std=c++17", "-default-device")
 
 MATVEC_THREADS = 512
 MATMUL_THREADS = 256
-PREFILL_ATTENTION_THREADS = 128
 MAX_THREADS = 1024
 
 
@@ -49,7 +48,11 @@ ROPE = _plain("rows.cuh", "rope", "RopeArgs")
 MAP = _plain("rows.cuh", "map", "MapArgs")
 READ_MEMORY = _plain("rows.cuh", "read_memory", "ReadArgs")
 TO_HALVES = _plain("matmul.cuh", "to_halves", "LinearArgs")
-ATTENTION_PREPARE = _plain("attention.cuh", "attention_prepare", "AttentionArgs")
+ROUTE = _plain("experts.cuh", "route", "RouteArgs")
+COMBINE = _plain("experts.cuh", "combine", "CombineArgs")
+GROUP_SLOTS = _plain("experts.cuh", "group_slots", "LinearArgs")
+
+CacheRows = tuple[int, bool]  # their size, and whether they are q8_0
 
 
 def gather(dtype: str) -> KernelSpec:
@@ -64,17 +67,16 @@ def linear(kind: str, formats: tuple[str, ...], gated: bool) -> KernelSpec:
     return KernelSpec(name, f"{kind}.cuh", function, "LinearArgs", threads)
 
 
-def prefill_attention(head_size: int, value_size: int) -> KernelSpec:
-    name = f"wb_attention_prefill_{head_size}_{value_size}"
-    function = f"attention_prefill<{head_size}, {value_size}>"
-    return KernelSpec(name, "attention.cuh", function, "AttentionArgs", PREFILL_ATTENTION_THREADS)
-
-
-def decode_attention(head_size: int, value_size: int, rows: int) -> KernelSpec:
-    warps = min(8, 8192 // (rows * value_size))  # their partial results must fit in 48 KiB
-    name = f"wb_attention_decode_{head_size}_{value_size}_x{rows}"
-    function = f"attention_decode<{head_size}, {value_size}, {rows}, {warps}>"
-    return KernelSpec(name, "attention.cuh", function, "AttentionArgs", 32 * warps)
+def attention(stage: str, keys: CacheRows, values: CacheRows, rows: int = 0) -> KernelSpec:
+    """`stage` is prepare, prefill or decode. Decode takes `rows` query heads at a time."""
+    parameters = [f"CacheRows<{size}, {str(is_q8).lower()}>" for size, is_q8 in (keys, values)]
+    name = "_".join(["wb_attention", stage, *(f"{size}{'q8' * is_q8}" for size, is_q8 in (keys, values))])
+    warps = 8 if stage == "prepare" else 4
+    if stage == "decode":
+        warps = min(8, 8192 // (rows * values[0]))  # their partial results must fit in 48 KiB
+        parameters += [str(rows), str(warps)]
+        name += f"_x{rows}"
+    return KernelSpec(name, "attention.cuh", f"attention_{stage}<{', '.join(parameters)}>", "AttentionArgs", 32 * warps)
 
 
 def source(*specs: KernelSpec) -> str:

@@ -1,18 +1,17 @@
-/* RoPE, and causal attention over an f16 cache.
+/* RoPE, and causal attention over an f16 or q8_0 cache.
  *
  * The query heads that share a KV head, over all tokens, form the rows of one problem, so each key and
  * value is widened once for four rows. Softmax runs online over blocks of positions. One token has too
  * few rows to occupy the workers, so its context is split and the pieces are merged afterwards.
  */
+#include "cache.h"
 #include "heads.h"
-#include "simd.h"
 
 #define TASK_ROWS 32
 #define ROWS 4 /* at once */
 #define BLOCK 64
 #define VALUE_VECTORS (LANES / 4)
 #define MIN_SPLIT 128 /* positions */
-#define PREFETCH_BYTES 4096
 
 /* A row's running softmax: the result so far is sum / total, with weights exp(score - top). */
 typedef struct {
@@ -47,15 +46,15 @@ static void prepare(Worker *w, const AttentionArgs *a) {
         size_t slot = (size_t)(i % a->kv_heads) * a->capacity + position;
         float key[MAX_HEAD_SIZE];
         prepare_head(&a->k_head, &turns, position, a->k + (size_t)i * a->head_size, a->head_size, key);
-        for (int d = 0; d < a->head_size; d++) a->keys[slot * a->head_size + d] = to_half(key[d]);
-        for (int d = 0; d < a->value_size; d++)
-            a->values[slot * a->value_size + d] = to_half(a->v[(size_t)i * a->value_size + d]);
+        store_row(&a->keys, slot, a->head_size, key);
+        store_row(&a->values, slot, a->value_size, a->v + (size_t)i * a->value_size);
     }
     barrier(w);
 }
 
-INLINE void add_scores(const float *const q[ROWS], const uint16_t *const k[2], int at, int count, vf dots[ROWS][2]) {
-    vf keys[2] = {halves(load_words(k[0] + at, count)), halves(load_words(k[1] + at, count))};
+INLINE void add_scores(int is_q8, const Cache *cache, const float *const q[ROWS], const size_t k[2], int at, int count,
+                       vf dots[ROWS][2]) {
+    vf keys[2] = {load_cache(is_q8, cache, k[0] + at, count), load_cache(is_q8, cache, k[1] + at, count)};
     UNROLL for (int r = 0; r < ROWS; r++) {
         vf query = load_floats(q[r] + at, count);
         dots[r][0] += query * keys[0];
@@ -63,24 +62,20 @@ INLINE void add_scores(const float *const q[ROWS], const uint16_t *const k[2], i
     }
 }
 
-INLINE void prefetch_row(const uint16_t *row, int size) {
-    for (int d = 0; d < size; d += 32) __builtin_prefetch(row + d + PREFETCH_BYTES / 2, 0, 2);
-}
-
 /* The block's values are requested here too, so that they have arrived when they are mixed. */
-static void score_block(const AttentionArgs *a, const float *const q[ROWS], size_t slot, int count, int prefetch,
-                        float scores[ROWS][BLOCK]) {
+INLINE void score_block(int is_q8, const AttentionArgs *a, const float *const q[ROWS], size_t slot, int count,
+                        int prefetch, float scores[ROWS][BLOCK]) {
     int size = a->head_size;
     for (int p = 0; p < count; p += 2) {
-        const uint16_t *k[2] = {a->keys + (slot + p) * size, a->keys + (slot + min_int(p + 1, count - 1)) * size};
+        size_t k[2] = {(slot + p) * size, (slot + min_int(p + 1, count - 1)) * size};
         if (prefetch) {
-            prefetch_row(k[0], 2 * size);
-            prefetch_row(a->values + (slot + p) * a->value_size, 2 * a->value_size);
+            prefetch_cache(&a->keys, k[0], 2 * size);
+            prefetch_cache(&a->values, (slot + p) * a->value_size, 2 * a->value_size);
         }
         vf dots[ROWS][2] = {0};
         int d = 0;
-        for (; d + LANES <= size; d += LANES) add_scores(q, k, d, LANES, dots);
-        if (d < size) add_scores(q, k, d, size - d, dots);
+        for (; d + LANES <= size; d += LANES) add_scores(is_q8, &a->keys, q, k, d, LANES, dots);
+        if (d < size) add_scores(is_q8, &a->keys, q, k, d, size - d, dots);
         f32x8 folded[2 * ROWS];
         UNROLL for (int i = 0; i < 2 * ROWS; i++) folded[i] = fold8(dots[i / 2][i % 2]);
         f32x8 sums = sum_each(folded) * a->scale;
@@ -104,25 +99,25 @@ INLINE float soften(Running *row, float scores[BLOCK], int visible) {
     return decay;
 }
 
-INLINE void mix_some(int vectors, int lanes, const uint16_t *values, int size, int count, int at,
+INLINE void mix_some(int is_q8, int vectors, int lanes, const Cache *values, size_t slot, int size, int count, int at,
                      const float weights[ROWS][BLOCK], const float decay[ROWS], Running *rows) {
     vf sums[ROWS][VALUE_VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vectors; v++)
         sums[r][v] = LOAD(vf, rows[r].sum + at + v * LANES) * decay[r];
     for (int p = 0; p < count; p++) UNROLL for (int v = 0; v < vectors; v++) {
-        vf value = halves(load_words(values + p * size + at + v * LANES, lanes));
+        vf value = load_cache(is_q8, values, (slot + p) * size + at + v * LANES, lanes);
         UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] += value * weights[r][p];
     }
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vectors; v++)
         STORE(rows[r].sum + at + v * LANES, sums[r][v]);
 }
 
-static void mix_block(const uint16_t *values, int size, int count, const float weights[ROWS][BLOCK],
+INLINE void mix_block(int is_q8, const Cache *values, size_t slot, int size, int count, const float weights[ROWS][BLOCK],
                       const float decay[ROWS], Running *rows) {
     int at = 0;
     for (; at + VALUE_VECTORS * LANES <= size; at += VALUE_VECTORS * LANES)
-        mix_some(VALUE_VECTORS, LANES, values, size, count, at, weights, decay, rows);
-    for (; at < size; at += LANES) mix_some(1, size - at, values, size, count, at, weights, decay, rows);
+        mix_some(is_q8, VALUE_VECTORS, LANES, values, slot, size, count, at, weights, decay, rows);
+    for (; at < size; at += LANES) mix_some(is_q8, 1, size - at, values, slot, size, count, at, weights, decay, rows);
 }
 
 /* Row r of a KV head is token r / group; this is its index among all [tokens][heads]. */
@@ -153,9 +148,11 @@ static void attend(const AttentionArgs *a, int position, int kv_head, int first_
                 visible[i] = min_int(length, position + row / group + 1 - start);
             }
             if (visible[ROWS - 1] <= 0) continue;
-            score_block(a, q, slot, visible[ROWS - 1], r == 0, scores);
+            if (a->keys.scales) score_block(1, a, q, slot, visible[ROWS - 1], r == 0, scores);
+            else score_block(0, a, q, slot, visible[ROWS - 1], r == 0, scores);
             for (int i = 0; i < ROWS; i++) decay[i] = soften(&rows[r + i], scores[i], visible[i]);
-            mix_block(a->values + slot * a->value_size, a->value_size, visible[ROWS - 1], scores, decay, rows + r);
+            if (a->values.scales) mix_block(1, &a->values, slot, a->value_size, visible[ROWS - 1], scores, decay, rows + r);
+            else mix_block(0, &a->values, slot, a->value_size, visible[ROWS - 1], scores, decay, rows + r);
         }
     }
 }

@@ -18,18 +18,18 @@ INLINE float dot_row(int format, const void *data, size_t start, const float *x,
     return vsum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-INLINE void add_products(int format, const Tile *t, const size_t *starts, const float *x, int at, int count,
+INLINE void add_products(int format, const Tile *t, const size_t *starts, const void *const *x, int at, int count,
                          vf sums[TOKENS_AT_ONCE][ROWS_AT_ONCE]) {
     vf w[ROWS_AT_ONCE];
     UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) w[r] = load_dense(format, t->matrix->data, starts[r] + at, count);
     UNROLL for (int n = 0; n < TOKENS_AT_ONCE; n++) {
-        vf v = load_floats(x + (size_t)n * t->columns + at, count);
+        vf v = load_floats((const float *)x[n] + at, count);
         UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) sums[n][r] += w[r] * v;
     }
 }
 
 INLINE void dot_block(int format, const Tile *t, int token, int row) {
-    const float *x = (const float *)t->x + (size_t)token * t->columns;
+    const void *const *x = t->x + token;
     size_t starts[ROWS_AT_ONCE];
     UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++)
         starts[r] = (size_t)(t->first_row + min_int(row + r, t->rows - 1)) * t->columns;
@@ -48,7 +48,7 @@ INLINE void dense(int format, const Tile *t) {
     for (; token < t->tokens; token++)
         for (int row = 0; row < t->rows; row++)
             t->out[token * TILE_ROWS + row] = dot_row(format, t->matrix->data, (size_t)(t->first_row + row) * t->columns,
-                                                      (const float *)t->x + (size_t)token * t->columns, t->columns);
+                                                      t->x[token], t->columns);
 }
 
 void dense_tile(const Tile *t) {

@@ -40,7 +40,7 @@ static void prepare_input(Worker *w, const LinearArgs *a, int dense) {
     FOR_TASKS(task, w, a->tokens * pieces) {
         int token = task / pieces, first = task % pieces * SPANS_PER_TASK * SPAN;
         int end = min_int(a->columns, first + SPANS_PER_TASK * SPAN);
-        const float *x = a->x + (size_t)token * a->columns;
+        const float *x = a->x + (size_t)token * a->x_stride;
         if (a->norm && token != known) factor = inverse_rms(x, a->columns, a->epsilon);
         known = token;
         if (dense) {
@@ -52,7 +52,6 @@ static void prepare_input(Worker *w, const LinearArgs *a, int dense) {
             quantise(x + at, a->norm ? a->norm + at : NULL, factor, min_int(SPAN, end - at) / GROUP,
                      (Quantised *)a->workspace + (size_t)token * spans + at / SPAN);
     }
-    barrier(w);
 }
 
 static void multiply(Worker *w, const Tile *t) {
@@ -66,10 +65,10 @@ INLINE vf biased(const Tile *t, int token, int row) {
     return t->matrix->bias ? y + load_floats(t->matrix->bias + t->first_row + row, t->rows - row) : y;
 }
 
-static void write_out(const LinearArgs *a, const Tile *t, const Tile *up, int first_token) {
+static void write_out(const LinearArgs *a, const Tile *t, const Tile *up, const int *slots, int first_row) {
     for (int token = 0; token < t->tokens; token++)
         for (int row = 0; row < t->rows; row += LANES) {
-            size_t at = (size_t)(first_token + token) * t->matrix->rows + t->first_row + row;
+            size_t at = (size_t)slots[token] * t->matrix->rows + first_row + row;
             vf y = biased(t, token, row);
             if (a->gated) y = silu(y) * biased(up, token, row);
             if (a->residual) y += load_floats(a->residual + at, t->rows - row);
@@ -77,31 +76,44 @@ static void write_out(const LinearArgs *a, const Tile *t, const Tile *up, int fi
         }
 }
 
+/* Without experts, a group is just the next TILE_TOKENS tokens. */
+static SlotGroup slot_group(const LinearArgs *a, int index) {
+    if (a->routing.ids) return a->routing.groups[1 + index];
+    return (SlotGroup){0, index * TILE_TOKENS, min_int(TILE_TOKENS, a->slots - index * TILE_TOKENS)};
+}
+
 void linear(Worker *w, const LinearArgs *a) {
     _Static_assert(2 * TILE_TOKENS * TILE_ROWS * sizeof(float) <= SCRATCH_BYTES / 2, "two tiles must fit");
-    int dense = is_dense(a->matrices[0].format), prepared = !dense || a->norm;
+    int dense = is_dense(a->matrices[0].format), prepared = !dense || a->norm, routed = a->routing.ids != NULL;
+    if (routed && w->index == w->count - 1) group_slots(a);
     if (prepared) prepare_input(w, a, dense);
+    if (prepared || routed) barrier(w);
     const char *x = prepared ? a->workspace : (const void *)a->x;
-    size_t x_stride = dense ? a->columns * sizeof(float) : ceil_div(a->columns, SPAN) * sizeof(Quantised);
+    size_t stride = !dense ? ceil_div(a->columns, SPAN) * sizeof(Quantised) : (prepared ? a->columns : a->x_stride) * sizeof(float);
 
     /* Smaller tiles for one token, so that workers finish closer together. */
-    int step = a->tokens == 1 ? TILE_ROWS / 2 : TILE_ROWS, total = 0;
-    for (int m = 0; m < (a->gated ? 1 : a->count); m++) total += ceil_div(a->matrices[m].rows, step);
-    FOR_TASKS(task, w, total) {
-        const Matrix *m = a->matrices;
-        int index = task;
-        for (; index >= ceil_div(m->rows, step); m++) index -= ceil_div(m->rows, step);
-        for (int token = 0; token < a->tokens; token += TILE_TOKENS) {
-            Tile tile = {m, index * step, min_int(step, m->rows - index * step), a->columns,
-                         x + token * x_stride, min_int(TILE_TOKENS, a->tokens - token), w->scratch};
-            Tile up = tile;
-            multiply(w, &tile);
-            if (a->gated) {
-                up.matrix++;
-                up.out += TILE_TOKENS * TILE_ROWS;
-                multiply(w, &up);
-            }
-            write_out(a, &tile, &up, token);
+    int step = a->slots == 1 ? TILE_ROWS / 2 : TILE_ROWS, tiles = 0, known = -1, slots[TILE_TOKENS];
+    const void *inputs[TILE_TOKENS];
+    for (int m = 0; m < (a->gated ? 1 : a->count); m++) tiles += ceil_div(a->matrices[m].rows, step);
+    FOR_TASKS(task, w, tiles * (routed ? a->routing.groups[0].count : ceil_div(a->slots, TILE_TOKENS))) {
+        SlotGroup group = slot_group(a, task / tiles);
+        for (int n = 0; known != task / tiles && n < group.count; n++) {
+            slots[n] = routed ? a->routing.order[group.first + n] : group.first + n;
+            inputs[n] = x + slots[n] / (a->slots / a->tokens) * stride;
         }
+        known = task / tiles;
+        const Matrix *m = a->matrices;
+        int index = task % tiles;
+        for (; index >= ceil_div(m->rows, step); m++) index -= ceil_div(m->rows, step);
+        Tile tile = {m, (size_t)group.expert * m->rows + index * step, min_int(step, m->rows - index * step),
+                     a->columns, inputs, group.count, w->scratch};
+        Tile up = tile;
+        multiply(w, &tile);
+        if (a->gated) {
+            up.matrix++;
+            up.out += TILE_TOKENS * TILE_ROWS;
+            multiply(w, &up);
+        }
+        write_out(a, &tile, &up, slots, index * step);
     }
 }

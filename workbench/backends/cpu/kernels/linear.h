@@ -22,12 +22,14 @@ typedef struct {
 
 typedef struct {
     const Matrix *matrix;
-    int first_row, rows, columns;
-    const void *x; /* Quantised [tokens][spans], or float [tokens][columns] for a dense matrix */
+    size_t first_row; /* counted through all experts */
+    int rows, columns;
+    const void *const *x; /* for each token: Quantised [spans], or float [columns] for a dense matrix */
     int tokens;
     float *out;
 } Tile;
 
+void group_slots(const LinearArgs *a);
 void dense_tile(const Tile *t);
 void matvec_tile(const Tile *t);
 void matmul_tile(const Tile *t, void *scratch); /* uses half of SCRATCH_BYTES */

@@ -45,21 +45,23 @@ INLINE void pack(Codec codec, const Tile *t, int first, int columns, PanelSpan *
 
 /* Adds ROW_VECTORS * LANES rows from `row` times `tokens` tokens to `out`. A run shares one scale. */
 INLINE void multiply_some(int is_split, int is_signed, int tokens, const PanelSpan *panel, int row, int columns,
-                          const Quantised *x, int x_stride, float *out) {
+                          const void *const *inputs, int span, float *out) {
     const int runs_per_span = (is_split ? 2 : 1) * SPAN_GROUPS, quads = QUADS / runs_per_span;
     vf sums[TOKENS_AT_ONCE][ROW_VECTORS];
     FOR_OUTPUTS sums[n][v] = LOAD(vf, out + n * TILE_ROWS + row + v * LANES);
-    for (; columns > 0; columns -= SPAN, panel++, x++)
+    const Quantised *x[TOKENS_AT_ONCE];
+    UNROLL for (int n = 0; n < tokens; n++) x[n] = inputs[n];
+    for (; columns > 0; columns -= SPAN, panel++, span++)
         for (int run = 0; run < min_int(columns, SPAN) / (4 * quads); run++) {
             vi dots[TOKENS_AT_ONCE][ROW_VECTORS];
             FOR_OUTPUTS dots[n][v] = (vi){0};
             UNROLL for (int i = run * quads; i < (run + 1) * quads; i++) FOR_OUTPUTS {
-                vi four = LOAD(int32_t, (const int32_t *)x[n * x_stride].q + i) + (vi){0};
+                vi four = LOAD(int32_t, (const int32_t *)x[n][span].q + i) + (vi){0};
                 dots[n][v] = dot_as(is_signed, dots[n][v], LOAD(vi, &panel->q[i][row + v * LANES]), four);
                 KEEP_IN_REGISTER(dots[n][v]);
             }
             FOR_OUTPUTS {
-                const Quantised *own = x + n * x_stride;
+                const Quantised *own = x[n] + span;
                 float scale = ((const float *)(is_split ? own->scale16 : &own->scale))[run];
                 float sum = ((const float *)(is_split ? own->sum16 : &own->sum))[run];
                 sums[n][v] += CONVERT(dots[n][v], vf) * (LOAD(vf, &panel->scale[run][row + v * LANES]) * scale);
@@ -70,14 +72,12 @@ INLINE void multiply_some(int is_split, int is_signed, int tokens, const PanelSp
 }
 
 INLINE void multiply_panel(int is_split, int is_signed, const Tile *t, const PanelSpan *panel, int first, int columns) {
-    int spans = ceil_div(t->columns, SPAN);
     for (int token = 0; token < t->tokens;) {
         int full = token + TOKENS_AT_ONCE <= t->tokens;
-        const Quantised *x = (const Quantised *)t->x + (size_t)token * spans + first / SPAN;
         float *out = t->out + token * TILE_ROWS;
         for (int row = 0; row < t->rows; row += ROW_VECTORS * LANES)
-            if (full) multiply_some(is_split, is_signed, TOKENS_AT_ONCE, panel, row, columns, x, spans, out);
-            else multiply_some(is_split, is_signed, 1, panel, row, columns, x, spans, out);
+            if (full) multiply_some(is_split, is_signed, TOKENS_AT_ONCE, panel, row, columns, t->x + token, first / SPAN, out);
+            else multiply_some(is_split, is_signed, 1, panel, row, columns, t->x + token, first / SPAN, out);
         token += full ? TOKENS_AT_ONCE : 1;
     }
 }

@@ -31,7 +31,7 @@ INLINE void matvec(Codec codec, const Tile *t) {
     size_t stride = row_bytes(codec, t->columns);
     int whole = t->columns / SPAN, tail = t->columns % SPAN / GROUP;
     for (int token = 0; token < t->tokens; token++) {
-        const Quantised *x = (const Quantised *)t->x + token * ceil_div(t->columns, SPAN);
+        const Quantised *x = t->x[token];
         for (int row = 0; row < t->rows; row++) {
             const uint8_t *p = (const uint8_t *)t->matrix->data + (t->first_row + row) * stride;
             f32x8 sums[3] = {0};

@@ -14,7 +14,6 @@
 
 #include "simd.h"
 
-#define EXPORT __attribute__((visibility("default")))
 #define SPIN_NS 3000000
 #define SPINS_BEFORE_YIELD 1024
 
@@ -32,7 +31,7 @@ struct Pool {
     int count, stopping;
     const Call *calls;
     int call_count, position;
-    int64_t *stamps;
+    int64_t *stamps, *stamp_base;
     Counter *taken; /* [2][count] tasks taken from each share; phases alternate between the two */
     Worker *workers;
     pthread_t *threads;
@@ -105,6 +104,8 @@ static void run_calls(Worker *w) {
         case KERNEL_SOFTMAX: softmax(w, calls[n].args); break;
         case KERNEL_MAP: map(w, calls[n].args); break;
         case KERNEL_ATTENTION: attention(w, calls[n].args); break;
+        case KERNEL_ROUTE: route(w, calls[n].args); break;
+        case KERNEL_COMBINE: combine(w, calls[n].args); break;
         case KERNEL_READ: read_memory(w, calls[n].args); break;
         }
         barrier(w);
@@ -143,38 +144,43 @@ static void *work(void *worker) {
     }
 }
 
-/* `count` is at least 1. `stamps`, if given, receives each call's start and end. */
-EXPORT void pool_run(Pool *pool, const Call *calls, int count, int position, int64_t *stamps) {
-    pool->calls = calls;
-    pool->call_count = count;
+/* Sets what the following runs share. */
+EXPORT void pool_begin(Pool *pool, int position, int64_t *stamp_base) {
     pool->position = position;
-    pool->stamps = stamps;
+    pool->stamp_base = stamp_base;
+}
+
+/* `count` is at least 1. Unless `first_stamp` is -1, each call's start and end are stamped from there on. */
+EXPORT int pool_run(Pool *pool, const Call *calls, int count, int first_stamp) {
+    int64_t *stamps = first_stamp < 0 ? NULL : pool->stamp_base + first_stamp;
+    int64_t started = stamps ? clock_ns() : 0;
     /* Waking the workers for one embedding row would cost more than the row. */
     const GatherArgs *rows = count == 1 && calls->kernel == KERNEL_GATHER ? calls->args : NULL;
     if (rows && rows->tokens == 1) {
-        Worker alone = {.count = 1};
-        if (stamps) stamps[0] = clock_ns();
-        gather(&alone, rows);
+        gather(&(Worker){.count = 1}, rows);
         if (stamps) stamps[1] = clock_ns();
-        return;
+    } else {
+        pool->calls = calls;
+        pool->call_count = count;
+        pool->stamps = stamps;
+        post_run(pool);
+        run_calls(&pool->workers[0]);
     }
-    /* Waking a sleeper takes microseconds, which belong to the first call. */
-    int64_t started = stamps ? clock_ns() : 0;
-    post_run(pool);
-    run_calls(&pool->workers[0]);
-    if (stamps) stamps[0] = started;
+    if (stamps) stamps[0] = started; /* waking a sleeper takes microseconds, which belong to the first call */
+    return 0;
 }
 
 /* One call inside an NVTX range, given by its attributes and NVTX's push and pop. */
-EXPORT void pool_run_in_range(const void *attributes, int (*push)(const void *), int (*pop)(void), Pool *pool,
-                              const Call *calls, int count, int position, int64_t *stamps) {
+EXPORT int pool_run_in_range(Pool *pool, const Call *call, int first_stamp, const void *attributes,
+                             int (*push)(const void *), int (*pop)(void)) {
     clock_ns(); /* brings the clock's code into the cache before the range opens */
     push(attributes);
     int64_t start = clock_ns();
-    pool_run(pool, calls, count, position, NULL);
+    pool_run(pool, call, 1, -1);
     int64_t end = clock_ns();
     pop();
-    if (stamps) stamps[0] = start, stamps[1] = end;
+    if (first_stamp >= 0) pool->stamp_base[first_stamp] = start, pool->stamp_base[first_stamp + 1] = end;
+    return 0;
 }
 
 EXPORT void pool_close(Pool *pool) {

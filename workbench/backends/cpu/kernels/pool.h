@@ -2,9 +2,11 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 #include "args.h"
 
+#define EXPORT __attribute__((visibility("default")))
 #define SCRATCH_BYTES (512 * 1024)
 
 typedef struct Pool Pool;
@@ -17,6 +19,8 @@ typedef struct {
     unsigned phase;
     int victim; /* how many workers' shares this one has found empty in this phase */
 } __attribute__((aligned(128))) Worker;
+
+EXPORT int64_t clock_ns(void);
 
 void barrier(Worker *w);
 
@@ -33,6 +37,8 @@ void rope(Worker *w, const RopeArgs *a);
 void softmax(Worker *w, const RowArgs *a);
 void map(Worker *w, const MapArgs *a);
 void attention(Worker *w, const AttentionArgs *a);
+void route(Worker *w, const RouteArgs *a);
+void combine(Worker *w, const CombineArgs *a);
 void read_memory(Worker *w, const ReadArgs *a);
 
 /* 1 / sqrt(mean(x^2) + epsilon) */

@@ -1,29 +1,19 @@
-// Causal attention over an f16 cache, on tensor cores, with online softmax.
+// Causal attention over an f16 or q8_0 cache, on tensor cores, with online softmax.
 //
 // The query heads that share a KV head are rows of one product, so a key is read once for all of them.
 // A warp takes 16 positions at a time, loaded 16 bytes per lane straight into fragments: the order of
 // dimensions does not matter to a dot product, and is undone for the values when they are written.
 #pragma once
 
-#include "heads.cuh"
+#include "cache.cuh"
 #include "mma.cuh"
 
 constexpr int POSITIONS = 16;
 
-// Eight halves of a row of SIZE; zeros beyond it.
-template <int SIZE> DEVICE uint4 load_halves8(const u16 *row, int at) {
-    if constexpr (SIZE % 8 == 0) {
-        return SIZE % 64 == 0 || at < SIZE ? *(const uint4 *)(row + at) : uint4{};
-    } else {
-        u32 words[4] = {};
-        UNROLL for (int i = 0; i < 8; i++) if (at + i < SIZE) words[i / 2] |= (u32)row[at + i] << i % 2 * 16;
-        return {words[0], words[1], words[2], words[3]};
-    }
-}
-
 // A warp's running attention for 8 * HALVES rows. A lane holds parts of rows lane / 4 and lane / 4 + 8.
 // The result so far is sums / total, with weights 2^(score - top).
-template <int KEY, int VALUE, int HALVES> struct Running {
+template <class Keys, class Values, int HALVES> struct Running {
+    static constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
     static constexpr int KEY_LOADS = ceil_div(KEY, 32), VALUE_LOADS = ceil_div(VALUE, 64);
     uint4 q[2][KEY_LOADS] = {};
     int visible[HALVES];  // how many positions each row may see
@@ -34,13 +24,13 @@ template <int KEY, int VALUE, int HALVES> struct Running {
         visible[half] = positions;
     }
 
-    DEVICE void add_tile(const u16 *keys, const u16 *values, int start, int last, float scale) {
+    DEVICE void add_tile(const Keys &keys, const Values &values, int start, int last, float scale) {
         int g = lane_id() / 4, t = lane_id() % 4;
         uint4 k[2][KEY_LOADS], v[4][VALUE_LOADS];
         UNROLL for (int n = 0; n < 2; n++) UNROLL for (int c = 0; c < KEY_LOADS; c++)
-            k[n][c] = load_halves8<KEY>(keys + (u64)min(start + 8 * n + g, last) * KEY, 32 * c + 8 * t);
+            k[n][c] = keys.load(min(start + 8 * n + g, last), 32 * c + 8 * t);
         UNROLL for (int i = 0; i < 4; i++) UNROLL for (int c = 0; c < VALUE_LOADS; c++)
-            v[i][c] = load_halves8<VALUE>(values + (u64)min(start + i / 2 * 8 + 2 * t + i % 2, last) * VALUE, 64 * c + 8 * g);
+            v[i][c] = values.load(min(start + i / 2 * 8 + 2 * t + i % 2, last), 64 * c + 8 * g);
 
         float scores[2][4] = {};
         UNROLL for (int c = 0; c < KEY_LOADS; c++) UNROLL for (int n = 0; n < 2; n++) {
@@ -87,23 +77,21 @@ template <int KEY, int VALUE, int HALVES> struct Running {
 };
 
 // By one warp: the key or the value of one KV head of new token `token`.
-DEVICE void store_in_cache(const AttentionArgs &a, bool is_key, int token, int kv_head, int position) {
-    int size = is_key ? a.head_size : a.value_size;
-    const float *x = (is_key ? a.k : a.v) + ((u64)token * a.kv_heads + kv_head) * size;
-    u16 *out = (is_key ? a.keys : a.values) + ((u64)kv_head * a.capacity + position) * size;
-    auto emit = [&](int i, float value) { out[i] = saturate_to_half(value); };
-    if (is_key) return prepare_head(a.k_head, position, x, size, emit);
-    for (int base = lane_id(); base < size; base += 4 * WARP) {
-        float values[4];
-        UNROLL for (int n = 0; n < 4; n++) values[n] = x[min(base + n * WARP, size - 1)];
-        UNROLL for (int n = 0; n < 4; n++) if (base + n * WARP < size) emit(base + n * WARP, values[n]);
-    }
+template <class Keys, class Values>
+DEVICE void store_in_cache(const AttentionArgs &a, bool is_key, int token, int kv_head, int position, float *spare) {
+    u64 head = (u64)token * a.kv_heads + kv_head, slot = (u64)kv_head * a.capacity;
+    if (is_key) Keys(a.keys, slot).store(position, a.k_head, a.k + head * Keys::SIZE, spare);
+    else Values(a.values, slot).store(position, HeadArgs{}, a.v + head * Values::SIZE, spare);
 }
+
+template <class Keys, class Values> constexpr int SPARE_FLOATS =
+    Keys::WIDTH + Values::WIDTH == 4 ? 1 : Keys::SIZE > Values::SIZE ? Keys::SIZE : Values::SIZE;
 
 // ---- Many tokens: two launches ----
 
-// One warp per head. Queries go to the workspace as f16, keys and values to the cache.
-DEVICE void attention_prepare(const AttentionArgs &a, const Frame &frame) {
+// One warp per head, 8 to a block. Queries go to the workspace as f16, keys and values to the cache.
+template <class Keys, class Values> DEVICE void attention_prepare(const AttentionArgs &a, const Frame &frame) {
+    __shared__ float spare[8][SPARE_FLOATS<Keys, Values>];
     Span span(frame);
     int position = control_of(frame)->position, job = blockIdx.x * (blockDim.x / WARP) + warp_id();
     int stored = job - a.tokens * a.heads, token = stored / 2 / a.kv_heads;
@@ -112,17 +100,19 @@ DEVICE void attention_prepare(const AttentionArgs &a, const Frame &frame) {
         prepare_head(a.q_head, position + job / a.heads, a.q + (u64)job * a.head_size, a.head_size,
                      [&](int i, float value) { out[i] = saturate_to_half(value); });
     } else if (token < a.new_tokens) {
-        store_in_cache(a, stored % 2, token, stored / 2 % a.kv_heads, position + a.tokens - a.new_tokens + token);
+        int own_position = position + a.tokens - a.new_tokens + token;
+        store_in_cache<Keys, Values>(a, stored % 2, token, stored / 2 % a.kv_heads, own_position, spare[warp_id()]);
     }
 }
 
 // A warp takes 16 rows of KV head blockIdx.x. The last rows see the most, so they start first.
-template <int KEY, int VALUE> DEVICE void attention_prefill(const AttentionArgs &a, const Frame &frame) {
+template <class Keys, class Values> DEVICE void attention_prefill(const AttentionArgs &a, const Frame &frame) {
+    constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
     Span span(frame);
     int position = control_of(frame)->position, group = a.heads / a.kv_heads, rows = a.tokens * group;
     int first = ((gridDim.y - 1 - blockIdx.y) * (blockDim.x / WARP) + warp_id()) * 16;
     if (first < rows) {
-        Running<KEY, VALUE, 2> running;
+        Running<Keys, Values, 2> running;
         u64 heads[2];
         UNROLL for (int h = 0; h < 2; h++) {
             int row = min(first + 8 * h + lane_id() / 4, rows - 1);
@@ -132,7 +122,7 @@ template <int KEY, int VALUE> DEVICE void attention_prefill(const AttentionArgs 
         u64 slot = (u64)blockIdx.x * a.capacity;
         int last = position + min(first + 15, rows - 1) / group;
         for (int start = 0; start <= last; start += POSITIONS)
-            running.add_tile(a.keys + slot * KEY, a.values + slot * VALUE, start, last, a.scale);
+            running.add_tile(Keys(a.keys, slot), Values(a.values, slot), start, last, a.scale);
         UNROLL for (int h = 0; h < 2; h++) {
             float inverse = 1 / running.row_total(h), *out = a.out + heads[h] * VALUE;
             if (first + 8 * h + lane_id() / 4 < rows) running.for_sums(h, [&](int i, float sum) { out[i] = sum * inverse; });
@@ -156,7 +146,9 @@ struct Merged {
 
 // The grid is (piece of the context, KV head, ROWS of its query heads). Warps interleave over the block's
 // piece and merge through shared memory; the last block to finish merges the pieces.
-template <int KEY, int VALUE, int ROWS, int WARPS> DEVICE void attention_decode(const AttentionArgs &a, const Frame &frame) {
+template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_decode(const AttentionArgs &a, const Frame &frame) {
+    constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
+    __shared__ float spare[2][SPARE_FLOATS<Keys, Values>];
     __shared__ __align__(16) u16 queries[ROWS][ceil_div(KEY, 8) * 8];
     __shared__ float parts[WARPS][ROWS][VALUE + 3];  // the odd length spreads the rows over the banks
     __shared__ bool is_last;
@@ -166,21 +158,22 @@ template <int KEY, int VALUE, int ROWS, int WARPS> DEVICE void attention_decode(
     int length = max(MIN_SPLIT, ceil_div(position + 1, gridDim.x * POSITIONS) * POSITIONS);
     int pieces = position / length + 1, first = blockIdx.x * length, last = min(first + length - 1, position);
     int rows = min(ROWS, group - (int)blockIdx.z * ROWS), head = blockIdx.y * group + blockIdx.z * ROWS;
-    const u16 *keys = a.keys + (u64)blockIdx.y * a.capacity * KEY, *values = a.values + (u64)blockIdx.y * a.capacity * VALUE;
+    Keys keys(a.keys, (u64)blockIdx.y * a.capacity);
+    Values values(a.values, (u64)blockIdx.y * a.capacity);
     if (threadIdx.x == 0 && first < last) {
-        prefetch(keys + (u64)first * KEY, min(last - first, MIN_SPLIT) * KEY * sizeof(u16));
-        prefetch(values + (u64)first * VALUE, min(last - first, MIN_SPLIT) * VALUE * sizeof(u16));
+        keys.request(first, min(last - first, MIN_SPLIT));
+        values.request(first, min(last - first, MIN_SPLIT));
     }
     Span span(frame);
     if (first > last) return;
 
     for (int job = warp_id(); job < rows + (last == position ? 2 : 0); job += WARPS) {
-        if (job >= rows) store_in_cache(a, job == rows, 0, blockIdx.y, position);
+        if (job >= rows) store_in_cache<Keys, Values>(a, job == rows, 0, blockIdx.y, position, spare[job - rows]);
         else prepare_head(a.q_head, position, a.q + (head + job) * KEY, KEY, [&](int i, float x) { queries[job][i] = saturate_to_half(x); });
     }
     __syncthreads();
 
-    Running<KEY, VALUE, 1> running;
+    Running<Keys, Values, 1> running;
     int row = lane_id() / 4;
     running.set_row(0, queries[min(row, rows - 1)], last + 1);
     for (int start = first + warp_id() * POSITIONS; start <= last; start += WARPS * POSITIONS)

@@ -31,5 +31,9 @@ template <class Emit> DEVICE void prepare_head(const HeadArgs &h, int position, 
             emit(i * step + partner, (a[n] * sine + b[n] * cosine) * h.magnitude);
         }
     }
-    for (int i = 2 * h.pairs + lane_id(); i < size; i += WARP) emit(i, element(i));
+    for (int base = 2 * h.pairs + lane_id(); base < size; base += 4 * WARP) {
+        float rest[4];
+        UNROLL for (int n = 0; n < 4; n++) rest[n] = element(min(base + n * WARP, size - 1));
+        UNROLL for (int n = 0; n < 4; n++) if (base + n * WARP < size) emit(base + n * WARP, rest[n]);
+    }
 }

@@ -23,7 +23,7 @@ DEVICE void to_halves(const LinearArgs &a, const Frame &frame) {
     float squares = 0, top = 0, x[8];
     auto load = [&](int chunk) {
         float norm[8];
-        load_floats8(a.x + (u64)blockIdx.x * a.columns + 8 * chunk, x);
+        load_floats8(a.x + (u64)blockIdx.x * a.x_stride + 8 * chunk, x);
         if (a.norm) load_floats8(a.norm + 8 * chunk, norm);
         UNROLL for (int i = 0; i < 8; i++) {
             squares += x[i] * x[i];
@@ -69,28 +69,42 @@ template <class F> struct StagedGroup {
     }
 };
 
+// A block's slots: TILE tokens in a row, or up to TILE slots that chose one expert.
+struct OwnSlots : SlotGroup {
+    const int *order;
+    int per_input;
+
+    DEVICE explicit OwnSlots(const LinearArgs &a) : order(a.routing.ids ? a.routing.order : nullptr), per_input(a.slots / a.tokens) {
+        SlotGroup plain = {0, (int)blockIdx.x * TILE, min(TILE, a.slots - (int)blockIdx.x * TILE)}, none = {};
+        *(SlotGroup *)this = !order ? plain : blockIdx.x < a.routing.groups[0].count ? a.routing.groups[1 + blockIdx.x] : none;
+    }
+    DEVICE int slot(int i) const { return order ? order[first + i] : first + i; }
+    DEVICE int input(int i) const { return slot(i) / per_input; }
+};
+
 // A warp holds 64 tokens by 32 rows of the result, as 4 by 4 fragments.
 struct WarpTile {
-    int token = warp_id() % 2 * 64, row = warp_id() / 2 * 32;
+    int token = warp_id() / 4 * 64, row = warp_id() % 4 * 32;
     float sums[4][4][4] = {};
 
-    DEVICE void multiply(const uint4 *inputs, const uint4 *weights) {
+    template <int FRAGMENTS> DEVICE void multiply(const uint4 *inputs, const uint4 *weights) {
         int lane = lane_id();
         UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
             u32 x[4][4], w[2][4];
             UNROLL for (int n = 0; n < 2; n++)
                 load_fragments(w[n], weights, chunk_at(row + 16 * n + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
-            UNROLL for (int m = 0; m < 4; m++) load_fragments(x[m], inputs, chunk_at(token + 16 * m + lane % 16, chunk + lane / 16));
-            UNROLL for (int m = 0; m < 4; m++)
+            UNROLL for (int m = 0; m < FRAGMENTS; m++) load_fragments(x[m], inputs, chunk_at(token + 16 * m + lane % 16, chunk + lane / 16));
+            UNROLL for (int m = 0; m < FRAGMENTS; m++)
                 UNROLL for (int n = 0; n < 4; n++) mma(sums[m][n], x[m], w[n / 2][n % 2 * 2], w[n / 2][n % 2 * 2 + 1]);
         }
     }
 
-    template <bool GATED> DEVICE void write(const LinearArgs &a, const Matrix &first, const Matrix &second, int first_row) const {
+    template <bool GATED> DEVICE void write(const LinearArgs &a, const OwnSlots &slots, const Matrix &first, const Matrix &second, int first_row) const {
         UNROLL for (int i = 0; i < 8; i++) {
-            int own_token = blockIdx.x * TILE + token + 8 * i + lane_id() / 4;
-            if (own_token >= a.tokens) continue;
-            float scale = token_scales(a)[own_token];
+            int index = token + 8 * i + lane_id() / 4;
+            if (index >= slots.count) continue;
+            int own_token = slots.slot(index);
+            float scale = token_scales(a)[slots.input(index)];
             UNROLL for (int n = 0; n < 4; n++) {
                 int slot = row + 8 * n + lane_id() % 4 * 2, own = first_row + (GATED ? slot / 2 : slot);
                 float y[2] = {sums[i / 2][n][i % 2 * 2] * scale, sums[i / 2][n][i % 2 * 2 + 1] * scale};
@@ -109,13 +123,15 @@ struct WarpTile {
 template <class F, bool GATED> DEVICE void multiply_tile(const LinearArgs &a, const Matrix &first, const Matrix &second, int first_row) {
     extern __shared__ uint4 shared[];  // [STAGES][inputs, weights][TILE * CHUNKS]
     constexpr int OWN_CHUNKS = TILE * CHUNKS / MATMUL_THREADS, TOKENS_AT_ONCE = MATMUL_THREADS / CHUNKS;
+    OwnSlots slots(a);
+    if (slots.count == 0) return;
     // Rows and tokens past the end repeat the last one; their results are not written.
     u32 slot = threadIdx.x / 2, half = threadIdx.x % 2;
     int source = min(first_row + (int)(GATED ? slot / 2 : slot), first.rows - 1);
-    Row row = row_of<F>(GATED && slot % 2 ? second.data : first.data, first.rows, a.columns, source);
+    Row row = row_of<F>(GATED && slot % 2 ? second.data : first.data, a.routing.experts * first.rows, a.columns, slots.expert * first.rows + source);
     const uint4 *tokens[OWN_CHUNKS];
     UNROLL for (int i = 0; i < OWN_CHUNKS; i++) {
-        int token = min((int)(blockIdx.x * TILE + i * TOKENS_AT_ONCE + threadIdx.x / CHUNKS), a.tokens - 1);
+        int token = slots.input(min((int)(i * TOKENS_AT_ONCE + threadIdx.x / CHUNKS), slots.count - 1));
         tokens[i] = (const uint4 *)a.workspace + (u64)token * padded_chunks(a) + threadIdx.x % CHUNKS;
     }
 
@@ -125,12 +141,12 @@ template <class F, bool GATED> DEVICE void multiply_tile(const LinearArgs &a, co
     auto load = [&](u32 step) {
         __builtin_assume((int)(2 * step + half) >= 0);
         group.load(row, 2 * step + half, a.columns);
-        UNROLL for (int i = 0; i < OWN_CHUNKS; i++) inputs[i] = tokens[i][step * CHUNKS];
+        UNROLL for (int i = 0; i < OWN_CHUNKS; i++) if (i * TOKENS_AT_ONCE < slots.count) inputs[i] = tokens[i][step * CHUNKS];
     };
     auto store = [&](u32 step) {
         __builtin_assume((int)(2 * step + half) >= 0);
         group.store(stage(step) + TILE * CHUNKS, slot, 2 * step + half);
-        UNROLL for (int i = 0; i < OWN_CHUNKS; i++)
+        UNROLL for (int i = 0; i < OWN_CHUNKS; i++) if (i * TOKENS_AT_ONCE < slots.count)
             stage(step)[chunk_at(i * TOKENS_AT_ONCE + threadIdx.x / CHUNKS, threadIdx.x % CHUNKS)] = inputs[i];
     };
 
@@ -141,10 +157,12 @@ template <class F, bool GATED> DEVICE void multiply_tile(const LinearArgs &a, co
         store(step);
         if (step + 1 < steps) load(step + 1);
         __syncthreads();
-        tile.multiply(stage(step), stage(step) + TILE * CHUNKS);
+        // An expert seldom gets a whole tile of slots.
+        if (tile.token + 32 < slots.count) tile.multiply<4>(stage(step), stage(step) + TILE * CHUNKS);
+        else if (tile.token < slots.count) tile.multiply<2>(stage(step), stage(step) + TILE * CHUNKS);
         if (STAGES == 1) __syncthreads();
     }
-    tile.write<GATED>(a, first, second, first_row);
+    tile.write<GATED>(a, slots, first, second, first_row);
 }
 
 // Row tiles (blockIdx.y) are numbered through all matrices.

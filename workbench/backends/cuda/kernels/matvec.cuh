@@ -1,4 +1,4 @@
-// The linear op for a few tokens (blockIdx.y), bound by memory.
+// The linear op for a few tokens or expert slots (blockIdx.y), bound by memory.
 //
 // The grid fills the GPU once. Each block quantises the activations into its own shared memory, which
 // is cheaper than a launch of its own; then each warp takes two rows at a time: neighbours, or the same
@@ -10,6 +10,7 @@
 // One block per SM. With twice the warps each would get 64 registers, and Q6_K would spill.
 constexpr int MATVEC_THREADS = 512;
 constexpr int MATVEC_PREFETCH = 2560;  // bytes of each first row that are requested before the input is ready
+constexpr int SMALL_EXPERTS = 1 << 24;  // weights of one matrix, over all slots
 constexpr int GROUPS_IN_FLIGHT = 4;    // per lane and row
 
 // One token as x = scale * q, per group. The two halves of a group lie in separate arrays, and groups are
@@ -109,12 +110,12 @@ template <class F> DEVICE void dot_rows(const Row (&rows)[2], const Input &in, f
 // The rows of one matrix, or of gate and up, taken as pairs.
 template <class F, bool GATED> struct Pairs {
     const Matrix &first, &second;
-    int columns;
+    int columns, experts, expert;
 
     DEVICE int count() const { return GATED ? first.rows : ceil_div(first.rows, 2); }
     DEVICE int row(int pair, int which) const { return GATED ? pair : min(2 * pair + which, first.rows - 1); }
     DEVICE Row locate(int pair, int which) const {
-        return row_of<F>(which ? second.data : first.data, first.rows, columns, row(pair, which));
+        return row_of<F>(which ? second.data : first.data, experts * first.rows, columns, expert * first.rows + row(pair, which));
     }
 
     DEVICE void request(int pair) const {
@@ -138,23 +139,29 @@ template <class F, bool GATED> struct Pairs {
 // Pairs are numbered through all matrices and dealt to the warps of the grid in turn. Calls
 // `visit(pairs, pair)` for this warp's, starting from number `next`; with ONCE, for the first only.
 template <bool ONCE, bool GATED, int INDEX, Format FIRST, Format... REST, class Visit>
-DEVICE void for_own_pairs(const LinearArgs &a, int next, Visit visit) {
-    Pairs<Codec<FIRST>, GATED> pairs = {a.matrices[INDEX], a.matrices[INDEX + GATED], a.columns};
+DEVICE void for_own_pairs(const LinearArgs &a, int expert, int next, Visit visit) {
+    Pairs<Codec<FIRST>, GATED> pairs = {a.matrices[INDEX], a.matrices[INDEX + GATED], a.columns, a.routing.experts, expert};
     for (; next < pairs.count(); next += gridDim.x * (MATVEC_THREADS / WARP)) {
         visit(pairs, next);
         if (ONCE) return;
     }
-    if constexpr (!GATED && sizeof...(REST) > 0) for_own_pairs<ONCE, GATED, INDEX + 1, REST...>(a, next - pairs.count(), visit);
+    if constexpr (!GATED && sizeof...(REST) > 0) for_own_pairs<ONCE, GATED, INDEX + 1, REST...>(a, expert, next - pairs.count(), visit);
 }
 
 template <bool GATED, Format FIRST, Format... REST> DEVICE void matvec(const LinearArgs &a, const Frame &frame) {
     extern __shared__ uint4 shared[];
     int start = warp_id() * gridDim.x + blockIdx.x, slots = ceil_div(a.columns, 4 * GROUP) * 4;
-    for_own_pairs<true, GATED, 0, FIRST, REST...>(a, start, [](const auto &pairs, int pair) { pairs.request(pair); });
+    auto request = [](const auto &pairs, int pair) { pairs.request(pair); };
+    if (!a.routing.ids) for_own_pairs<true, GATED, 0, FIRST, REST...>(a, 0, start, request);
     if (a.norm && threadIdx.x == 0 && blockIdx.x == 0) prefetch(a.norm, a.columns * sizeof(float));
     Span span(frame);
 
-    Input in = {a.x + (u64)blockIdx.y * a.columns, a.norm, a.columns, {shared, shared + slots}, (float2 *)(shared + 2 * slots)};
+    // An expert is known only now. Where the chosen ones fit in L2 together, a warp requests all its rows.
+    int expert = a.routing.ids ? EXPERT_OF(&a.routing, blockIdx.y) : 0;
+    if (a.routing.ids && (u64)a.slots * a.matrices[0].rows * a.columns <= SMALL_EXPERTS)
+        for_own_pairs<false, GATED, 0, FIRST, REST...>(a, expert, start, request);
+
+    Input in = {a.x + (u64)(blockIdx.y / (a.slots / a.tokens)) * a.x_stride, a.norm, a.columns, {shared, shared + slots}, (float2 *)(shared + 2 * slots)};
     float squares = 0, factor = 1;
     if constexpr (!Codec<FIRST>::DENSE) squares = quantise(in);
     else if (a.norm) for (int i = threadIdx.x; i < a.columns; i += MATVEC_THREADS) squares += in.x[i] * in.x[i];
@@ -162,5 +169,5 @@ template <bool GATED, Format FIRST, Format... REST> DEVICE void matvec(const Lin
     else __syncthreads();
 
     for_own_pairs<false, GATED, 0, FIRST, REST...>(
-        a, start, [&](const auto &pairs, int pair) { pairs.multiply(pair, in, factor, a.residual); });
+        a, expert, start, [&](const auto &pairs, int pair) { pairs.multiply(pair, in, factor, a.residual); });
 }

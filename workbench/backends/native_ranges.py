@@ -1,4 +1,4 @@
-"""NVTX ranges that the thread pool opens itself.
+"""NVTX ranges that native code opens itself.
 
 A range opened from Python is 3 µs or more longer than the op inside it, which would distort a trace of
 short ops. The `nvtx` package has no C entry points, so these come from NVIDIA's `nvidia-nvtx`.
@@ -27,9 +27,9 @@ class RangeAttributes(ctypes.Structure):
     )
 
 
-def range_attributes(nvtx: ctypes.CDLL, name: str, payload: int) -> RangeAttributes:
-    size = ctypes.sizeof(RangeAttributes)
-    return RangeAttributes(_VERSION, size, (), _INT64_PAYLOAD, 0, payload, _REGISTERED_MESSAGE, _registered(nvtx, name))
+def range_attributes(nvtx: ctypes.CDLL, name: str, payload: int | None) -> RangeAttributes:
+    size, kind = ctypes.sizeof(RangeAttributes), 0 if payload is None else _INT64_PAYLOAD
+    return RangeAttributes(_VERSION, size, (), kind, 0, payload or 0, _REGISTERED_MESSAGE, _registered(nvtx, name))
 
 
 @cache

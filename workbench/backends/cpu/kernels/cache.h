@@ -1,0 +1,42 @@
+/* Rows of a KV cache, in f16 or in q8_0. See Cache in args.h. */
+#pragma once
+
+#include <math.h>
+
+#include "args.h"
+#include "simd.h"
+
+#define CACHE_GROUP 32
+#define CACHE_PREFETCH_BYTES 4096
+
+INLINE void store_row(const Cache *c, size_t slot, int size, const float *x) {
+    if (!c->scales) {
+        for (int d = 0; d < size; d++) ((uint16_t *)c->data)[slot * size + d] = to_half(x[d]);
+        return;
+    }
+    for (int first = 0; first < size; first += CACHE_GROUP) {
+        float top = 0;
+        for (int d = first; d < first + CACHE_GROUP; d++) top = fmaxf(top, fabsf(x[d]));
+        float inverse = top > 1e-30f ? 127 / top : 0;
+        c->scales[(slot * size + first) / CACHE_GROUP] = to_half(top / 127);
+        for (int d = first; d < first + CACHE_GROUP; d++) ((int8_t *)c->data)[slot * size + d] = lrintf(x[d] * inverse);
+    }
+}
+
+/* `count` numbers, LANES at most, from index `at` of the whole cache. */
+INLINE vf load_cache(int is_q8, const Cache *c, size_t at, int count) {
+    if (!is_q8) return halves(load_words((const uint16_t *)c->data + at, count));
+    const uint8_t *bytes = (const uint8_t *)c->data + at;
+    vf scale = halves(c->scales[at / CACHE_GROUP] + (vh){0});
+#ifdef HAVE_AVX512
+    return scale * _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)bytes)));
+#else
+    return scale * signed_bytes8(bytes);
+#endif
+}
+
+INLINE void prefetch_cache(const Cache *c, size_t at, int count) {
+    int bytes = c->scales ? 1 : 2;
+    for (int i = 0; i < count * bytes; i += 64)
+        __builtin_prefetch((const char *)c->data + at * bytes + i + CACHE_PREFETCH_BYTES, 0, 2);
+}

@@ -1,0 +1,59 @@
+"""Calls into C or the CUDA driver as plain data, so that a run of them can be made without Python."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .native_ranges import RangeAttributes
+
+_LINK = np.dtype(
+    [("function", "u8"), ("args", "u8", 6), ("range", "u8"), ("start", "i8"), ("end", "i8"), ("status", "i4")],
+    align=True,
+)  # as in chain.c
+
+
+class NativeCall:
+    """`function` takes up to six integers or addresses, and returns 0 or a status that `explain` puts in words.
+
+    `keep` is whatever the addresses point into.
+    """
+
+    def __init__(self, function: Any, *args: int, keep: object = None, explain: Callable[[int], str] = str) -> None:
+        self.function, self.args, self.explain, self._keep = function, args, explain, keep
+        self._wrapped = [ctypes.c_void_p(arg) for arg in args]
+
+    def __call__(self) -> None:
+        if status := self.function(*self._wrapped):
+            raise RuntimeError(self.explain(status))
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class Chain:
+    """Native calls in a row, each inside its NVTX range if it has one."""
+
+    def __init__(
+        self, library: ctypes.CDLL, nvtx: ctypes.CDLL, calls: Sequence[tuple[NativeCall, RangeAttributes | None]]
+    ) -> None:
+        self._calls, self._links = calls, np.zeros(len(calls), _LINK)
+        for link, (call, attributes) in zip(self._links, calls, strict=True):
+            link["function"], link["range"] = (
+                address_of(call.function),
+                ctypes.addressof(attributes) if attributes else 0,
+            )
+            link["args"][: len(call.args)] = call.args
+        self._run = library.run_chain
+        self._arguments = ctypes.c_void_p(self._links.ctypes.data), len(calls), nvtx.nvtxRangePushEx, nvtx.nvtxRangePop
+        self._times = self._links.view(np.int64).reshape(len(calls), -1)[:, 8:10]
+
+    def __call__(self) -> None:
+        if (failed := self._run(*self._arguments)) >= 0:
+            raise RuntimeError(self._calls[failed][0].explain(int(self._links[failed]["status"])))
+
+    def times(self) -> np.ndarray:
+        """Each call's start and end in the last run."""
+        return self._times.copy()

@@ -1,0 +1,118 @@
+"""The ops of a mixture of experts: choose, multiply, combine.
+
+A slot is one of a token's choices. Route packs a token's activation, its expert numbers and their weights
+into one row, so that experts on another device cost a single copy each way.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..units import round_up
+from . import reference
+from .definitions import Caches, Linear, Op
+
+MAX_EXPERTS = 1024  # as in args.h
+_SMALLEST_TILE = 128  # slots, of either back end
+
+
+def most_slot_groups(slots: int, experts: int) -> int:
+    """How many tiles the slots can take when they are sorted by expert."""
+    return min(slots, experts) + slots // _SMALLEST_TILE
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A routed row is `width` activations, `used` expert numbers, and their `used` weights, all float32."""
+
+    name: str
+    layer: int | None
+    width: int
+    experts: int
+    used: int
+
+    @property
+    def row_width(self) -> int:
+        return round_up(self.width + 2 * self.used, 4)
+
+    def chosen(self, routed: np.ndarray) -> np.ndarray:
+        return routed[:, self.width : self.width + self.used].astype(int)
+
+    def shares(self, routed: np.ndarray) -> np.ndarray:
+        return routed[:, self.width + self.used : self.width + 2 * self.used]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Route(Op):
+    """From an activation and the router's logits: the best experts, weighted by a softmax over just those."""
+
+    routing: Routing
+
+    def flops(self, tokens: int, position: int) -> int:
+        return self.inputs[1].rows(tokens) * self.routing.experts * self.routing.used
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        x, logits = inputs
+        best = np.argsort(-logits, axis=1, kind="stable")[:, : self.routing.used]
+        row = np.hstack([x, best, reference.softmax(np.take_along_axis(logits, best, axis=1))]).astype(x.dtype)
+        return [np.pad(row, ((0, 0), (0, self.routing.row_width - row.shape[1])))]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Experts(Linear):
+    """Each slot times its expert's matrix of [experts, out, in]; a token's results lie side by side.
+
+    The last input is the routed row. Before it may stand one activation per slot, which then takes the
+    place of the routed row's.
+    """
+
+    routing: Routing
+
+    @property
+    def name(self) -> str:
+        return "Experts" + "+SwiGLU" * self.gated
+
+    @property
+    def has_residual(self) -> bool:
+        return False
+
+    def slots(self, tokens: int) -> int:
+        return self.inputs[0].rows(tokens) * self.routing.used
+
+    def input_rows(self, tokens: int) -> int:
+        return self.slots(tokens) if len(self.inputs) == 2 else self.inputs[0].rows(tokens)
+
+    def bytes_moved(self, tokens: int, position: int) -> int:
+        """Exact for one token. For several it assumes that no two choose the same expert while they can."""
+        unread = max(self.routing.experts - self.slots(tokens), 0)
+        return super().bytes_moved(tokens, position) - sum(
+            m.nbytes // self.routing.experts * unread for m in self.weights
+        )
+
+    def flops(self, tokens: int, position: int) -> int:
+        return 2 * self.slots(tokens) * sum(matrix.size for matrix in self.weights) // self.routing.experts
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        chosen = self.routing.chosen(inputs[-1])
+        x = inputs[0] if len(inputs) == 2 else np.tile(inputs[0][:, : self.routing.width], self.routing.used)
+        x = x.reshape(*chosen.shape, -1, 1)
+        outputs = [(matrix.dequantize()[chosen] @ x).reshape(len(x), -1) for matrix in self.weights]
+        return [reference.silu(outputs[0]) * outputs[1]] if self.gated else outputs
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Combine(Op):
+    """The weighted sum of a token's slots. Inputs are the slots, the routed row, and perhaps a residual."""
+
+    routing: Routing
+
+    @property
+    def name(self) -> str:
+        return "Combine" + "+Add" * (len(self.inputs) == 3)
+
+    def flops(self, tokens: int, position: int) -> int:
+        return 2 * self.routing.used * self._elements(tokens)
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        slots = inputs[0].reshape(len(inputs[0]), self.routing.used, -1)
+        return [sum(inputs[2:], (slots * self.routing.shares(inputs[1])[..., None]).sum(axis=1))]

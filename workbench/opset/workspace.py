@@ -1,0 +1,25 @@
+"""Room for an op's intermediate results, enough for either back end. args.h says what goes there."""
+
+from ..units import round_up
+from .definitions import Attention, Linear, Op
+from .experts import Experts, most_slot_groups
+from .operands import VALUE_BYTES, is_dense
+
+MAX_SPLITS = 64  # as in args.h
+
+
+def input_bytes(op: Linear, tokens: int) -> int:
+    """For the input in the form that the kernel multiplies, with a scale per row."""
+    per_number = VALUE_BYTES if op.norm and is_dense(op.weights[0]) else 2
+    return op.input_rows(tokens) * (round_up(op.weights[0].columns, 256) * per_number + VALUE_BYTES)
+
+
+def workspace_bytes(op: Op, tokens: int) -> int:
+    if isinstance(op, Experts):
+        slots = op.slots(tokens)
+        return input_bytes(op, tokens) + (slots + 3 * (1 + most_slot_groups(slots, op.routing.experts))) * VALUE_BYTES
+    if isinstance(op, Linear):
+        return input_bytes(op, tokens)
+    if isinstance(op, Attention):
+        return op.inputs[0].nbytes(tokens) + op.heads * MAX_SPLITS * (op.cache.value_size + 2) * VALUE_BYTES
+    return 0
