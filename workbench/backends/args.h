@@ -6,7 +6,8 @@
  */
 #pragma once
 
-typedef enum { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K } Format;
+typedef enum { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q2_K, Q3_K, Q8_K, IQ4_NL, IQ4_XS, MXFP4,
+               IQ3_XXS, IQ3_S, IQ2_XXS, IQ2_XS, IQ2_S, IQ1_S, IQ1_M } Format;
 typedef enum { MAP_COPY, MAP_SILU, MAP_SWIGLU, MAP_MUL, MAP_ADD } MapFunction;
 typedef enum { KERNEL_GATHER, KERNEL_LINEAR, KERNEL_NORM, KERNEL_ROPE, KERNEL_SOFTMAX, KERNEL_MAP,
                KERNEL_ATTENTION, KERNEL_READ } Kernel;

@@ -16,7 +16,7 @@ import safetensors
 from ..errors import ModelError, UnsupportedError
 from ..model.tensor import Tensor
 from .shapes import Shape, fitting_type
-from .synthetic import shape_metadata
+from .synthetic import file_type, shape_metadata
 from .vocabulary_import import vocabulary_metadata
 from .writer import PlannedTensor, write_gguf
 
@@ -76,7 +76,7 @@ def _convert(files: Mapping[str, Path], readers: list[Any], target: Path, name: 
     settings = _read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
     metadata = {
         "general.name": name,
-        "general.file_type": int(gguf.LlamaFileType["ALL_F32" if dtype == "F32" else f"MOSTLY_{dtype}"]),
+        "general.file_type": file_type(dtype),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **shape_metadata(shape),
         f"{shape.architecture}.attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),

@@ -66,15 +66,17 @@ SHAPES = {
 QUANTS = {
     **{name: name for name in ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q6_K")},
     "Q4_K_S": "Q4_K", "Q4_K_M": "Q4_K", "Q5_K_S": "Q5_K", "Q5_K_M": "Q5_K",
+    **{name: name for name in ("Q2_K", "Q3_K", "Q8_K", "IQ4_NL", "IQ4_XS", "MXFP4", "IQ3_XXS", "IQ3_S")},
+    **{name: name for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ1_S", "IQ1_M")},
 }  # fmt: skip
-_FOR_SHORT_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_FOR_SHORT_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "Q8_K": "Q8_0"}
 
 
 def fitting_type(dtype: str, dims: tuple[int, ...]) -> str:
     """`dtype`, or what takes its place for a vector or for rows that are no whole number of its blocks."""
     if len(dims) == 1:
         return "F32"
-    for candidate in (dtype, _FOR_SHORT_ROWS.get(dtype, dtype)):
+    for candidate in (dtype, _FOR_SHORT_ROWS.get(dtype, "IQ4_NL")):
         if dims[-1] % block_size(candidate)[0] == 0:
             return candidate
     return "F16"

@@ -42,7 +42,7 @@ def write_random_model(path: Path, name: str, shape: Shape, quant: str) -> None:
     arch, label = shape.architecture, f"random:{name}:{quant}"
     metadata = {
         "general.name": label,
-        "general.file_type": int(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"]),
+        "general.file_type": file_type(quant),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         RANDOM_KEY: True,
         **shape_metadata(shape),
@@ -54,6 +54,12 @@ def write_random_model(path: Path, name: str, shape: Shape, quant: str) -> None:
         dtype = fitting_type(mixed_type(shape, quant, tensor), dims)
         tensors.append(PlannedTensor(tensor, dtype, dims, partial(_weights, shape, tensor, dtype, dims)))
     write_gguf(path, arch, metadata, tensors, title=f"Generating {label}")
+
+
+def file_type(quant: str) -> int | None:
+    """None for a type that llama-quantize has no recipe named after."""
+    known = gguf.LlamaFileType.__members__.get("ALL_F32" if quant == "F32" else f"MOSTLY_{quant}")
+    return None if known is None else int(known)
 
 
 def shape_metadata(shape: Shape) -> dict[str, Any]:

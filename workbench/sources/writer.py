@@ -27,9 +27,11 @@ class PlannedTensor:
 def write_gguf(
     path: Path, architecture: str, metadata: Mapping[str, Any], tensors: list[PlannedTensor], title: str = ""
 ) -> None:
-    """Ints are stored as uint32, floats as float32. A `title` turns the progress bar on."""
+    """Ints are stored as uint32, floats as float32, and None not at all. A `title` turns the progress bar on."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in metadata.items():
+        if value is None:
+            continue
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     for tensor in tensors:

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from ..args import ARGS_PATH, Header
+from ..tables import TABLES_HEADER, tables_header
 
 KERNELS = Path(__file__).with_name("kernels")
 FRAME = Header(KERNELS / "frame.h")
@@ -92,4 +93,6 @@ def source(*specs: KernelSpec) -> str:
 
 @cache
 def _text(name: str) -> str:
+    if name == TABLES_HEADER:
+        return tables_header()
     return (ARGS_PATH if name == ARGS_PATH.name else KERNELS / name).read_text().replace("#pragma once", "")

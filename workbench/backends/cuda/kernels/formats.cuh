@@ -15,7 +15,7 @@ constexpr int GROUP = 32;
 struct Group {
     u32 q[8];
     float scale[2];  // of the first and second 16 weights; they differ only in SPLIT formats
-    float min;
+    float min[2];    // likewise; the second is read only in SPLIT formats
 };
 
 struct Row {
@@ -158,7 +158,7 @@ template <class F> DEVICE void dequantise(const typename F::Raw &raw, int group,
     UNROLL for (int i = 0; i < GROUP; i++) {
         u32 bytes = F::SIGNED ? g.q[i / 4] ^ BYTES(0x80) : g.q[i / 4];
         float q = __uint_as_float(__byte_perm(bytes, 0x4B000000, 0x7440 + i % 4)) - (F::SIGNED ? 8388736.f : 8388608.f);
-        out[i] = g.scale[i / 16] * q - g.min;
+        out[i] = g.scale[i / 16] * q - g.min[F::SPLIT ? i / 16 : 0];
     }
 }
 

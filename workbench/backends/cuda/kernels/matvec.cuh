@@ -70,7 +70,12 @@ template <class F> DEVICE float dot_group(const Group &w, const uint4 (&x)[2], f
         dot = dot4<F::SIGNED>(w.q[i], word(x, i), dot);
     }
     float sum = (F::SPLIT ? w.scale[0] * dots[0] + w.scale[1] * dots[1] : w.scale[0] * dots[0]) * scale_and_sum.x;
-    return F::SIGNED ? sum : sum - w.min * scale_and_sum.y;
+    if (F::SIGNED) return sum;
+    sum -= w.min[0] * scale_and_sum.y;
+    if (!F::SPLIT) return sum;
+    int late = 0;  // the sum of the last 16 activations, which have a min of their own
+    UNROLL for (int i = 4; i < 8; i++) late = dot4<true>(BYTES(1), word(x, i), late);
+    return sum - (w.min[1] - w.min[0]) * (late * scale_and_sum.x);
 }
 
 // Adds this lane's share of two rows' dot products to `sums`.
