@@ -44,9 +44,13 @@ def reference_case(name):
 
 def random_tensor(dtype, shape, rng, name="weight"):
     data = random_blocks(dtype, int(np.prod(shape)), shape[-1] ** -0.5, rng).copy()
-    if dtype in ("Q4_K", "Q5_K"):  # make each group's minimum independent of its scale
-        blocks = data.reshape(-1, block_size(dtype)[1])
-        blocks[:, 4:16] = rng.integers(0, 256, (len(blocks), 12))
+    blocks = data.reshape(-1, block_size(dtype)[1])
+    if dtype in ("Q2_K", "Q4_K", "Q5_K"):  # make each group's minimum independent of its scale
+        factors = blocks[:, :16] if dtype == "Q2_K" else blocks[:, 4:16]
+        factors[:] = rng.integers(0, 256, factors.shape)
+    if dtype == "MXFP4":  # more than two exponents, and now and then one whose scale is subnormal
+        blocks[:, 0] -= rng.integers(0, 4, len(blocks), np.uint8)
+        blocks[5::16, 0] = rng.integers(0, 3, len(blocks[5::16]))
     return wb.Tensor(name, dtype, shape, data)
 
 

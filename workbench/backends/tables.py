@@ -1,8 +1,40 @@
-"""The look-up tables of the IQ formats as C source, taken from the gguf package."""
+"""The look-up tables of the IQ and FP4 formats as C source, taken from the gguf package."""
+
+from functools import cache
+
+import numpy as np
+from gguf import quants
+from numpy.typing import ArrayLike
 
 TABLES_HEADER = "tables.h"
 
 
+@cache
+def tables() -> dict[str, np.ndarray]:
+    """Each table as words of signed bytes. A word of a grid is one point: 4 or 8 weights."""
+    made = {"IQ4_VALUES": _words(quants.IQ4_NL.kvalues, 4), "FP4_VALUES": _words(quants.MXFP4.kvalues, 4)}
+    for name in ("IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ2_S"):
+        grid = _grid(name)
+        made[f"{name}_GRID"] = _words(grid, grid.shape[-1])
+    # In eighths, the unit of these formats' offset, and raised to be unsigned: -1, 0, 1 become 0, 8, 16.
+    made["IQ1_GRID"] = _words(8 * (_grid("IQ1_S") + 1), 8)
+    return made
+
+
 def tables_header() -> str:
     """The text of `tables.h`. Its includer defines TABLE, the storage class of a table."""
-    return ""
+    types = {4: "unsigned int", 8: "unsigned long long"}
+    return "".join(
+        f"TABLE {types[words.itemsize]} {name}[{len(words)}] = {{{','.join(map(hex, words.tolist()))}}};\n"
+        for name, words in tables().items()
+    )
+
+
+def _grid(dtype: str) -> np.ndarray:
+    codec = getattr(quants, dtype)
+    codec.init_grid()
+    return np.asarray(codec.grid)
+
+
+def _words(values: ArrayLike, size: int) -> np.ndarray:
+    return np.asarray(values).astype(np.int8).reshape(-1).view(f"<u{size}")

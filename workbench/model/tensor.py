@@ -79,6 +79,9 @@ class Tensor:
         return self.size // self.columns
 
     def dequantize(self) -> np.ndarray:
-        """The values as float32, decoded by the gguf package."""
+        """The values as float32, decoded by the gguf package, which knows every supported type but Q8_K."""
+        if self.dtype == "Q8_K":
+            blocks = self.data.view([("scale", "<f4"), ("q", "i1", 256), ("sums", "<i2", 16)])
+            return (blocks["scale"].reshape(-1, 1) * blocks["q"]).reshape(self.shape)
         values = gguf.dequantize(self.data.reshape(self.rows, -1), ggml_type(self.dtype))
         return values.reshape(self.shape)

@@ -6,33 +6,59 @@ import numpy as np
 
 from ..model.tensor import Tensor, block_size
 
-# Per format: where the f16 scale lies in a block, and the standard deviation of weights at scale 1.
-_SCALES = {
-    "Q8_0": (0, 73.6), "Q4_0": (0, 4.64), "Q4_1": (0, 4.61), "Q5_0": (0, 9.25), "Q5_1": (0, 9.23),
-    "Q4_K": (0, 168.0), "Q5_K": (0, 337.0), "Q6_K": (208, 1365.0),
+# Per format, the standard deviation of weights at scale 1.
+_UNIT_STD = {
+    "Q8_0": 73.6, "Q4_0": 4.64, "Q4_1": 4.61, "Q5_0": 9.25, "Q5_1": 9.23,
+    "Q2_K": 9.84, "Q3_K": 43.3, "Q4_K": 168.0, "Q5_K": 337.0, "Q6_K": 1365.0, "Q8_K": 73.9,
+    "IQ4_NL": 67.4, "IQ4_XS": 1247.0, "MXFP4": 5.85, "IQ3_XXS": 142.0, "IQ3_S": 140.0,
+    "IQ2_XXS": 53.3, "IQ2_XS": 55.9, "IQ2_S": 56.4, "IQ1_S": 7.19, "IQ1_M": 7.19,
 }  # fmt: skip
+# Where the f16 scale lies in blocks that do not start with it.
+_SCALE_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
 # Formats with an f16 offset after the scale: the offset, in scales, that centres the weights on zero.
-_OFFSETS = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5}
+_OFFSETS = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 
 
 def random_blocks(dtype: str, count: int, std: float, rng: np.random.Generator) -> np.ndarray:
     """The bytes of `count` weights with mean 0 and standard deviation `std`."""
-    if dtype not in _SCALES:
+    if dtype not in _UNIT_STD:
         values = (rng.random(count, dtype=np.float32) - 0.5) * np.float32(std * math.sqrt(12))
         return Tensor.from_array(values, dtype).data
     weights, nbytes = block_size(dtype)
     total = count // weights * nbytes
     blocks = rng.bit_generator.random_raw(total // 8 + 1).view(np.uint8)[:total].reshape(-1, nbytes)
-    halves = blocks.view(np.float16)
-    at, unit_std = _SCALES[dtype]
-    scale = (rng.random(len(blocks), dtype=np.float32) / 2 + 0.75) * np.float32(std / unit_std)
-    # Random signs cancel the slight negative mean of the symmetric formats.
-    halves[:, at // 2] = scale if dtype in _OFFSETS else np.copysign(scale, blocks[:, 1].view(np.int8))
+    draws, usual = rng.random(len(blocks), dtype=np.float32), std / _UNIT_STD[dtype]
+    if dtype == "MXFP4":
+        # Scales are powers of two: mix the two around the wanted one so that the variance comes out right.
+        below = math.floor(math.log2(usual))
+        blocks[:, 0] = (draws < ((usual / 2**below) ** 2 - 1) / 3) + np.uint8(128 + below)
+    else:
+        _set_scales(dtype, blocks, (draws / 2 + 0.75) * np.float32(usual))
     if dtype in _OFFSETS:
-        halves[:, 1] = halves[:, 0].astype(np.float32) * _OFFSETS[dtype]
-    if dtype in ("Q4_K", "Q5_K"):
-        # Give each group's 6-bit minimum the value of its 6-bit scale, so that every group is centred.
-        words = blocks.view(np.uint32)
+        _centre(dtype, blocks)
+    return blocks.reshape(-1)
+
+
+def _set_scales(dtype: str, blocks: np.ndarray, scales: np.ndarray) -> None:
+    if dtype not in _OFFSETS:  # random signs cancel the slight mean of the symmetric formats
+        scales = np.copysign(scales, blocks[:, -1 if dtype == "IQ1_M" else 1].view(np.int8))
+    if dtype == "Q8_K":  # its sums stay random bits; nothing reads those of weights
+        blocks.view(np.float32)[:, 0] = scales
+    elif dtype == "IQ1_M":  # the f16 lies in the top nibbles of the last four 16-bit words
+        bits, words = scales.astype(np.float16).view(np.uint16), blocks.view(np.uint16)[:, -4:]
+        for nibble in range(4):
+            words[:, nibble] = words[:, nibble] & 0x0FFF | bits >> 4 * nibble << 12
+    else:
+        blocks.view(np.float16)[:, _SCALE_AT.get(dtype, 0) // 2] = scales
+
+
+def _centre(dtype: str, blocks: np.ndarray) -> None:
+    """Set the offset, and give each group's factor of it the value of its factor of the scale."""
+    halves, at = blocks.view(np.float16), _SCALE_AT.get(dtype, 0) // 2
+    halves[:, at + 1] = halves[:, at].astype(np.float32) * _OFFSETS[dtype]
+    words = blocks.view(np.uint32)
+    if dtype == "Q2_K":
+        words[:, :4] = (words[:, :4] & 0x0F0F0F0F) * 0x11
+    elif dtype in ("Q4_K", "Q5_K"):
         words[:, 2] = words[:, 1]
         words[:, 3] = (words[:, 3] & 0x0F0F0F0F) * 0x11
-    return blocks.reshape(-1)

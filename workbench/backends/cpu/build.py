@@ -7,11 +7,13 @@ import platform
 import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 from ...errors import DeviceUnavailableError
 from ...storage import cached
 from ..args import ARGS_PATH
+from ..tables import TABLES_HEADER, tables_header
 from .topology import cpu_facts, cpu_name
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -38,6 +40,7 @@ def load_library(target: list[str]) -> ctypes.CDLL:
     digest.update(facts.get("flags", facts.get("Features", "")).encode())
     for source in [ARGS_PATH, *sorted(KERNELS.glob("*.[ch]"))]:
         digest.update(source.read_bytes())
+    digest.update(tables_header().encode())
     path = cached(f"kernels/cpu-{digest.hexdigest()[:16]}.so", lambda out: _compile(target, out))
     try:
         library = ctypes.CDLL(str(path))
@@ -67,8 +70,11 @@ def _compiler() -> list[str]:
 
 def _compile(target: list[str], out: Path) -> None:
     sources = [str(source) for source in sorted(KERNELS.glob("*.c"))]
-    command = [*_compiler(), *_FLAGS, *target, f"-I{ARGS_PATH.parent}", *sources, "-o", str(out), "-lm"]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    with tempfile.TemporaryDirectory() as generated:
+        Path(generated, TABLES_HEADER).write_text(tables_header())
+        includes = [f"-I{ARGS_PATH.parent}", f"-I{generated}"]
+        command = [*_compiler(), *_FLAGS, *target, *includes, *sources, "-o", str(out), "-lm"]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         raise DeviceUnavailableError(
             f"{command[0]} could not compile the CPU kernels; GCC 11 or Clang 14, or later, is needed:\n"

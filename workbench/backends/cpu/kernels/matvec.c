@@ -17,8 +17,7 @@ INLINE void add_span(Codec codec, const uint8_t *p, int groups, const Quantised 
     prefetch_ahead(p, codec.span_bytes);
     codec.decode(p, groups, &w);
     f32x8 scale[2] = {w.scale[0] * (codec.is_split ? x->scale16[0] : x->scale), w.scale[1] * x->scale16[1]};
-    /* Broadcasting from memory is free; from a register it takes the shuffle port. */
-    if (!codec.is_split) __asm__("" : "+m"(scale[0]));
+    if (!codec.is_split) KEEP_IN_MEMORY(scale[0]);
     FOR_GROUPS(g) {
         f32x8 dots = CONVERT(dot8_as(codec.is_signed, (i32x8){0}, w.q[g], x->q[g]), f32x8);
         sums[g % 2] += codec.is_split ? dots * split_scales(scale[g / 4], g) : dots * ((float *)scale)[g];

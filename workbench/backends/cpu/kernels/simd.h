@@ -29,10 +29,13 @@
 
 VECTOR(u8x8, uint8_t, 8);
 VECTOR(i8x8, int8_t, 8);
+VECTOR(u8x32, uint8_t, 32);
 VECTOR(u16x8, uint16_t, 16);
+VECTOR(u16x16, uint16_t, 32);
 VECTOR(i16x16, int16_t, 32);
 VECTOR(u32x8, uint32_t, 32); /* also serves as 32 bytes */
 VECTOR(i32x8, int32_t, 32);
+VECTOR(u64x4, uint64_t, 32);
 VECTOR(f32x8, float, 32);
 VECTOR(vh, uint16_t, LANES * 2);
 VECTOR(vi, int32_t, LANES * 4);
@@ -55,6 +58,9 @@ VECTOR(vf, float, LANES * 4);
 #else
 #define KEEP_IN_REGISTER(x)
 #endif
+
+/* Lanes are then read with loads, which cost less than the shuffles that take them from a register. */
+#define KEEP_IN_MEMORY(x) __asm__("" : "+m"(x))
 
 INLINE int min_int(int a, int b) { return a < b ? a : b; }
 INLINE int max_int(int a, int b) { return a > b ? a : b; }
@@ -197,30 +203,6 @@ INLINE vh load_words(const uint16_t *p, int count) { return LOAD_SOME(vh, p, cou
 INLINE void store_floats(float *p, vf x, int count) {
     if (__builtin_expect(count >= LANES, 1)) STORE(p, x);
     else for (int lane = 0; lane < count; lane++) p[lane] = x[lane];
-}
-
-/* ---- Bit unpacking ---- */
-
-/* The low nibbles of 16 bytes, then their high nibbles. */
-INLINE u32x8 nibbles(const uint8_t *p) {
-#ifdef HAVE_AVX2
-    u32x8 twice = (u32x8)_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)p));
-#else
-    u32x8 twice;
-    memcpy(&twice, p, 16);
-    memcpy((char *)&twice + 16, p, 16);
-#endif
-    return twice >> (u32x8){0, 0, 0, 0, 4, 4, 4, 4} & BYTES(0x0F);
-}
-
-/* Byte i is 0x10 where bit i is set. */
-INLINE u32x8 fifth_bits(uint32_t bits) {
-#ifdef HAVE_AVX512
-    return (u32x8)_mm256_maskz_set1_epi8(bits, 0x10);
-#else
-    u32x8 four_each = (bits + (u32x8){0}) >> (u32x8){0, 4, 8, 12, 16, 20, 24, 28} & 0xF;
-    return four_each * 0x02040810 & BYTES(0x10);
-#endif
 }
 
 /* ---- Integer dot products ---- */
