@@ -37,6 +37,7 @@ gpu-check: $(READY)
 	for tool in memcheck racecheck; do \
 		compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 $(PY) $(SANITIZED) || exit; done
 	$(PY) -m benchmarks.speed $(RESULTS) --llama-bench $(LLAMA_BENCH)
+	$(PY) -m benchmarks.weight_types $(RESULTS) --llama-bench $(LLAMA_BENCH)
 	for script in accuracy resources examples; do $(PY) -m benchmarks.$$script $(RESULTS) || exit; done
 
 env: $(READY)

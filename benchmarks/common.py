@@ -9,6 +9,7 @@ from workbench.benchmark.conditions import describe_machine
 from workbench.results.formatting import table_text
 
 LLAMA_8B, LLAMA_1B = "random:llama-8b:Q4_K_M", "random:llama-1b:Q4_K_M"
+QWEN_30B = "random:qwen3-30b-a3b:Q4_K_M"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

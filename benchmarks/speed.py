@@ -7,13 +7,15 @@ import pandas as pd
 import workbench as wb
 from workbench.sources import DEFAULT_MODEL
 
-from .common import LLAMA_1B, LLAMA_8B, parser, publish
+from .common import LLAMA_1B, LLAMA_8B, QWEN_30B, parser, publish
 
-REPEATS = 6
+REPEATS = 5
 CASES: dict[str, dict[str, Any]] = {
     "8b-gpu": {"model": LLAMA_8B, "placements": "gpu", "prompt": 512, "tokens": 128},
     "8b-gpu-deep": {"model": LLAMA_8B, "placements": "gpu", "tokens": 128, "depth": 8192},
     "1b-gpu": {"model": LLAMA_1B, "placements": "gpu", "tokens": 128},
+    "30b-gpu": {"model": QWEN_30B, "placements": "gpu", "tokens": 128},
+    "30b-experts-cpu": {"model": QWEN_30B, "placements": "experts-cpu", "tokens": 32},
     "8b-mixed": {"model": LLAMA_8B, "placements": "-ngl 16", "tokens": 16},
     "8b-cpu": {"model": LLAMA_8B, "placements": "cpu", "tokens": 16},
     "1b-cpu": {"model": LLAMA_1B, "placements": "cpu", "tokens": 16, "threads": 2},

@@ -33,7 +33,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def short_warm_up(monkeypatch):
+def light_work(monkeypatch):
+    """Tests run side by side and time nothing, so they need few threads and no long warm-up."""
+    for module in ("decoder.decoder", "benchmark.cases", "ops.lanes"):
+        monkeypatch.setattr(f"workbench.{module}.default_threads", lambda: 2)
     monkeypatch.setattr("workbench.benchmark.passes.WARM_UP_SECONDS", 0)
     monkeypatch.setattr("workbench.benchmark.bandwidth._LEAST_BYTES", 2**22)
     monkeypatch.setattr("workbench.benchmark.bandwidth._MOST_BYTES", 2**24)
