@@ -28,27 +28,27 @@ INLINE void decode_q5_0(const uint8_t *p, int groups, Span *w) { decode_small(p,
 INLINE void decode_q5_1(const uint8_t *p, int groups, Span *w) { decode_small(p, groups, w, 5, 1); }
 
 /* X(format, codec): kernels expand this into one inlined copy per format. */
-#define QUANTISED_FORMATS(X)                                               \
-    X(Q8_0, ((Codec){decode_q8_0, 8 * 34, SIGNED_BYTES}))                  \
-    X(Q4_0, ((Codec){decode_q4_0, 8 * 18, .has_min = 1}))                  \
-    X(Q4_1, ((Codec){decode_q4_1, 8 * 20, .has_min = 1}))                  \
-    X(Q5_0, ((Codec){decode_q5_0, 8 * 22, .has_min = 1}))                  \
-    X(Q5_1, ((Codec){decode_q5_1, 8 * 24, .has_min = 1}))                  \
-    X(Q2_K, ((Codec){decode_q2_k, 84, .has_min = 1, .is_split = 1}))       \
-    X(Q3_K, ((Codec){decode_q3_k, 110, .has_min = 1, .is_split = 1}))      \
-    X(Q4_K, ((Codec){decode_q4_k, 144, .has_min = 1}))                     \
-    X(Q5_K, ((Codec){decode_q5_k, 176, .has_min = 1}))                     \
-    X(Q6_K, ((Codec){decode_q6_k, 210, .has_min = 1, .is_split = 1}))      \
-    X(Q8_K, ((Codec){decode_q8_k, 292, SIGNED_BYTES}))                     \
-    X(IQ4_NL, ((Codec){decode_iq4_nl, 8 * 18, SIGNED_BYTES}))              \
-    X(IQ4_XS, ((Codec){decode_iq4_xs, 136, SIGNED_BYTES}))                 \
-    X(MXFP4, ((Codec){decode_mxfp4, 8 * 17, .has_min = 1}))                \
-    X(IQ3_XXS, ((Codec){decode_iq3_xxs, 98, .has_min = 1}))                \
-    X(IQ3_S, ((Codec){decode_iq3_s, 110, .has_min = 1}))                   \
-    X(IQ2_XXS, ((Codec){decode_iq2_xxs, 66, .has_min = 1}))                \
-    X(IQ2_XS, ((Codec){decode_iq2_xs, 74, .has_min = 1, .is_split = 1}))   \
-    X(IQ2_S, ((Codec){decode_iq2_s, 82, .has_min = 1, .is_split = 1}))     \
-    X(IQ1_S, ((Codec){decode_iq1_s, 50, .has_min = 1}))                    \
+#define QUANTISED_FORMATS(X)                                                 \
+    X(Q8_0, ((Codec){decode_q8_0, 8 * 34, SIGNED_BYTES, .is_small = 1}))     \
+    X(Q4_0, ((Codec){decode_q4_0, 8 * 18, .has_min = 1, .is_small = 1}))     \
+    X(Q4_1, ((Codec){decode_q4_1, 8 * 20, .has_min = 1, .is_small = 1}))     \
+    X(Q5_0, ((Codec){decode_q5_0, 8 * 22, .has_min = 1, .is_small = 1}))     \
+    X(Q5_1, ((Codec){decode_q5_1, 8 * 24, .has_min = 1, .is_small = 1}))     \
+    X(Q2_K, ((Codec){decode_q2_k, 84, .has_min = 1, .is_split = 1}))         \
+    X(Q3_K, ((Codec){decode_q3_k, 110, .has_min = 1, .is_split = 1}))        \
+    X(Q4_K, ((Codec){decode_q4_k, 144, .has_min = 1}))                       \
+    X(Q5_K, ((Codec){decode_q5_k, 176, .has_min = 1}))                       \
+    X(Q6_K, ((Codec){decode_q6_k, 210, .has_min = 1, .is_split = 1}))        \
+    X(Q8_K, ((Codec){decode_q8_k, 292, SIGNED_BYTES}))                       \
+    X(IQ4_NL, ((Codec){decode_iq4_nl, 8 * 18, SIGNED_BYTES, .is_small = 1})) \
+    X(IQ4_XS, ((Codec){decode_iq4_xs, 136, SIGNED_BYTES}))                   \
+    X(MXFP4, ((Codec){decode_mxfp4, 8 * 17, .has_min = 1, .is_small = 1}))   \
+    X(IQ3_XXS, ((Codec){decode_iq3_xxs, 98, .has_min = 1}))                  \
+    X(IQ3_S, ((Codec){decode_iq3_s, 110, .has_min = 1}))                     \
+    X(IQ2_XXS, ((Codec){decode_iq2_xxs, 66, .has_min = 1}))                  \
+    X(IQ2_XS, ((Codec){decode_iq2_xs, 74, .has_min = 1, .is_split = 1}))     \
+    X(IQ2_S, ((Codec){decode_iq2_s, 82, .has_min = 1, .is_split = 1}))       \
+    X(IQ1_S, ((Codec){decode_iq1_s, 50, .has_min = 1}))                      \
     X(IQ1_M, ((Codec){decode_iq1_m, 56, .has_min = 1, .is_split = 1}))
 
 INLINE size_t row_bytes(Codec codec, int columns) { return (size_t)columns * codec.span_bytes / SPAN; }

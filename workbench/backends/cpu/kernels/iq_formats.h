@@ -20,7 +20,7 @@ INLINE void decode_iq4_nl(const uint8_t *p, int groups, Span *w) {
 INLINE void decode_iq4_xs(const uint8_t *p, int groups, Span *w) {
     i32x8 factors = fields(LOAD(uint16_t, p + 2), 2) << 4 | fields(LOAD(uint32_t, p + 4), 4);
     w->scale[0] = repeated_half(p) * CONVERT(factors - 32, f32x8);
-    FOR_GROUPS(g) w->q[g] = pick_bytes(raise_signed(twice(IQ4_VALUES)), nibbles(p + 8 + 16 * g));
+    FOR_ALL_GROUPS(g) w->q[g] = pick_bytes(raise_signed(twice(IQ4_VALUES)), nibbles(p + 8 + 16 * g));
     centre_signed(w);
 }
 
@@ -86,7 +86,7 @@ INLINE u16x16 repeated(uint64_t numbers, int size, int count) {
 INLINE void decode_iq3_xxs(const uint8_t *p, int groups, Span *w) {
     u32x8 signs = unpack_xxs(LOAD(u32x8, p + 66), repeated_half(p) / 4, w);
     KEEP_IN_MEMORY(signs);
-    FOR_GROUPS(g) w->q[g] = around(GRID_CENTRE, EIGHT_POINTS(IQ3_XXS_GRID, p + 2 + 8 * g), ((uint32_t *)&signs)[g]);
+    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, EIGHT_POINTS(IQ3_XXS_GRID, p + 2 + 8 * g), ((uint32_t *)&signs)[g]);
 }
 
 /* IQ3_S: f16 scale, 64 indices, 8 bytes of their ninth bits, 32 of signs, 8 nibbles of factors. */
@@ -95,7 +95,7 @@ INLINE void decode_iq3_s(const uint8_t *p, int groups, Span *w) {
     u16x16 at[4];
     UNROLL for (int i = 0; i < 4; i++) at[i] = long_indices(p + 2 + 16 * i, LOAD(uint16_t, p + 66 + 2 * i) + (u16x16){0}, 1, 16);
     KEEP_IN_MEMORY(at);
-    FOR_GROUPS(g) w->q[g] = around(GRID_CENTRE, EIGHT_POINTS(IQ3_S_GRID, (uint16_t *)at + 8 * g), LOAD(uint32_t, p + 74 + 4 * g));
+    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, EIGHT_POINTS(IQ3_S_GRID, (uint16_t *)at + 8 * g), LOAD(uint32_t, p + 74 + 4 * g));
 }
 
 /* IQ2_XXS: f16 scale, then for each group 4 indices and a word of signs and factor. */
@@ -103,7 +103,7 @@ INLINE void decode_iq2_xxs(const uint8_t *p, int groups, Span *w) {
     u32x8 words = SHUFFLE8(LOAD(u32x8, p + 2), LOAD(u32x8, p + 34), 1, 3, 5, 7, 9, 11, 13, 15);
     u32x8 signs = unpack_xxs(words, repeated_half(p) / 8, w);
     KEEP_IN_MEMORY(signs);
-    FOR_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_XXS_GRID, p + 2 + 8 * g), ((uint32_t *)&signs)[g]);
+    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_XXS_GRID, p + 2 + 8 * g), ((uint32_t *)&signs)[g]);
 }
 
 /* IQ2_XS: f16 scale, 32 times 7 signs over a 9-bit index, 16 nibbles of factors. */
@@ -119,7 +119,7 @@ INLINE void decode_iq2_xs(const uint8_t *p, int groups, Span *w) {
     u32x8 signs = with_eighth_signs(SHUFFLE8(fours[0], fours[1], 0, 1, 4, 5, 8, 9, 12, 13));
     KEEP_IN_MEMORY(at);
     KEEP_IN_MEMORY(signs);
-    FOR_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_XS_GRID, (uint16_t *)at + 4 * g), ((uint32_t *)&signs)[g]);
+    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_XS_GRID, (uint16_t *)at + 4 * g), ((uint32_t *)&signs)[g]);
 }
 
 /* IQ2_S: f16 scale, 32 indices, 32 bytes of signs, 8 of the indices' top bit pairs, 16 nibbles of factors. */
@@ -130,7 +130,7 @@ INLINE void decode_iq2_s(const uint8_t *p, int groups, Span *w) {
         at[half] = long_indices(p + 2 + 16 * half, repeated(LOAD(uint64_t, p + 66 + 4 * half), 2, 8), 2, 8);
     }
     KEEP_IN_MEMORY(at);
-    FOR_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_S_GRID, (uint16_t *)at + 4 * g), LOAD(uint32_t, p + 34 + 4 * g));
+    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_S_GRID, (uint16_t *)at + 4 * g), LOAD(uint32_t, p + 34 + 4 * g));
 }
 
 /* ---- A grid of -1, 0 and 1, moved up or down by an eighth. The table holds 0, 8 and 16 eighths. ---- */
@@ -145,7 +145,7 @@ INLINE void decode_iq1_s(const uint8_t *p, int groups, Span *w) {
     UNROLL for (int half = 0; half < 2; half++)
         at[half] = long_indices(p + 2 + 16 * half, repeated(LOAD(uint64_t, p + 34 + 8 * half), 2, 4), 3, 4);
     KEEP_IN_MEMORY(at);
-    FOR_GROUPS(g) w->q[g] = FOUR_POINTS(IQ1_GRID, (uint16_t *)at + 4 * g);
+    FOR_ALL_GROUPS(g) w->q[g] = FOUR_POINTS(IQ1_GRID, (uint16_t *)at + 4 * g);
 }
 
 /* IQ1_M: 32 indices, a nibble for each with its top 3 bits under one that moves the point down, then four
@@ -160,7 +160,7 @@ INLINE void decode_iq1_m(const uint8_t *p, int groups, Span *w) {
         at[half] = long_indices(p + 16 * half, repeated(LOAD(uint64_t, p + 32 + 8 * half), 2, 4), 4, 4) & 2047;
     }
     KEEP_IN_MEMORY(at);
-    FOR_GROUPS(g) {
+    FOR_ALL_GROUPS(g) {
         u32x8 down = (LOAD(uint32_t, p + 32 + 2 * g) + (u32x8){0}) & (u32x8){8, 8, 0x80, 0x80, 0x800, 0x800, 0x8000, 0x8000};
         w->q[g] = FOUR_POINTS(IQ1_GRID, (uint16_t *)at + 4 * g) | ((u32x8)(down == 0) & BYTES(2));
     }

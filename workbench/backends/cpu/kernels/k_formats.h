@@ -13,7 +13,7 @@ INLINE void decode_q2_k(const uint8_t *p, int groups, Span *w) {
         w->scale[half] = repeated_half(p + 80) * unsigned_bytes8(factors & 0x0F0F0F0F0F0F0F0F);
         w->min[half] = repeated_half(p + 82) * unsigned_bytes8(factors >> 4 & 0x0F0F0F0F0F0F0F0F);
     }
-    FOR_GROUPS(g) w->q[g] = bit_pairs(p + 16, g);
+    FOR_ALL_GROUPS(g) w->q[g] = bit_pairs(p + 16, g);
 }
 
 /* Q3_K: 32 bytes of third bits, 64 of bit pairs, 16 factors as 8 bytes of nibbles and 4 of their top two
@@ -27,7 +27,7 @@ INLINE void decode_q3_k(const uint8_t *p, int groups, Span *w) {
         w->min[half] = w->scale[half] * 4;
     }
     u32x8 third = LOAD(u32x8, p);
-    FOR_GROUPS(g) w->q[g] = bit_pairs(p + 32, g) | ((g < 2 ? third << (2 - g) : third >> (g - 2)) & BYTES(4));
+    FOR_ALL_GROUPS(g) w->q[g] = bit_pairs(p + 32, g) | ((g < 2 ? third << (2 - g) : third >> (g - 2)) & BYTES(4));
 }
 
 /* Q4_K and Q5_K: f16 scale, f16 min, 12 bytes of 6-bit factors, [32 bytes of fifth bits], 128 of nibbles.
@@ -39,7 +39,7 @@ INLINE void decode_k(const uint8_t *p, Span *w, int bits) {
     uint64_t late_mins = (rest >> 4 & BYTES(0x0F)) | (mins >> 2 & BYTES(0x30));
     w->scale[0] = repeated_half(p) * unsigned_bytes8((scales & BYTES(0x3F)) | late_scales << 32);
     w->min[0] = repeated_half(p + 2) * unsigned_bytes8((mins & BYTES(0x3F)) | late_mins << 32);
-    UNROLL for (int g = 0; g < SPAN_GROUPS; g++) {
+    FOR_ALL_GROUPS(g) {
         w->q[g] = LOAD(u32x8, p + (bits == 5 ? 48 : 16) + g / 2 * 32) >> (g % 2 * 4) & BYTES(0x0F);
         if (bits == 5) {
             u32x8 fifth = LOAD(u32x8, p + 16);
@@ -66,6 +66,6 @@ INLINE void decode_q6_k(const uint8_t *p, int groups, Span *w) {
 /* Q8_K: f32 scale, 256 signed bytes, 16 sums of them that only activations have a use for. */
 INLINE void decode_q8_k(const uint8_t *p, int groups, Span *w) {
     w->scale[0] = LOAD(float, p) - (f32x8){0};
-    FOR_GROUPS(g) w->q[g] = raise_signed(LOAD(u32x8, p + 4 + 32 * g));
+    FOR_ALL_GROUPS(g) w->q[g] = raise_signed(LOAD(u32x8, p + 4 + 32 * g));
     centre_signed(w);
 }

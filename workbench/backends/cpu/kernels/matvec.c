@@ -35,7 +35,7 @@ INLINE void matvec(Codec codec, const Tile *t) {
             const uint8_t *p = (const uint8_t *)t->matrix->data + (t->first_row + row) * stride;
             f32x8 sums[3] = {0};
             for (int s = 0; s < whole; s++, p += codec.span_bytes) add_span(codec, p, SPAN_GROUPS, x + s, sums);
-            if (tail) add_span(codec, p, tail, x + whole, sums);
+            if (codec.is_small && tail) add_span(codec, p, tail, x + whole, sums);
             t->out[token * TILE_ROWS + row] = sum8(sums[0] + sums[1] - sums[2]);
         }
     }

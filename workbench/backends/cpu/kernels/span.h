@@ -1,6 +1,6 @@
 /* What a decoder makes of a format's bytes.
  *
- * A decoder unpacks a span: up to 8 groups of 32 weights, which is one K-quant block or 8 small blocks.
+ * A decoder unpacks a span: up to 8 groups of 32 weights, which is one K or IQ block or 8 small blocks.
  * A weight is scale * q - min. Scale and min hold per group, or per 16 weights where `is_split`.
  */
 #pragma once
@@ -20,9 +20,11 @@ typedef struct {
     void (*decode)(const uint8_t *p, int groups, Span *w);
     int span_bytes;
     int has_min, is_split, is_signed;
+    int is_small; /* blocks are groups, so a row may end inside a span; other decoders ignore `groups` */
 } Codec;
 
-#define FOR_GROUPS(g) UNROLL for (int g = 0; g < SPAN_GROUPS; g++) if (g < groups)
+#define FOR_ALL_GROUPS(g) UNROLL for (int g = 0; g < SPAN_GROUPS; g++)
+#define FOR_GROUPS(g) FOR_ALL_GROUPS(g) if (g < groups)
 
 /* The f16 that starts each of `groups` blocks. */
 INLINE f32x8 block_halves(const uint8_t *p, int block_bytes, int groups) {

@@ -42,11 +42,13 @@ template <> struct Codec<Q3_K> : Blocks<256, 96, 14, 2> {
     static DEVICE Group decode(const Raw &raw, int unit, int index) {
         // With the 3 bits at the top of a byte and the first flipped, the signed byte is 32 * (q - 4).
         u32 four = (raw.low >> unit / 2 % 2 * 4 & BYTES(0x0F)) | (raw.top >> unit % 4 * 2 & BYTES(3)) << 4;
-        int factors = four >> 16 * index, group = unit % 4 * 2 + index;
+        int factors = four >> 16 * index;
         float scale = from_half(raw.scale) / 32;
         Group g = {{}, {scale * ((factors & 63) - 32), scale * ((factors >> 8 & 63) - 32)}, 0};
-        UNROLL for (int i = 0; i < 8; i++)
-            g.q[i] = (word(raw.pairs, i) >> group % 4 * 2 << 5 & BYTES(0x60)) | (~(word(raw.third, i) << (7 - group)) & BYTES(0x80));
+        UNROLL for (int i = 0; i < 8; i++) {
+            u32 pairs = word(raw.pairs, i) >> unit % 2 * 4, third = word(raw.third, i) >> unit % 4 * 2;
+            g.q[i] = (pairs << (5 - 2 * index) & BYTES(0x60)) | (~third << (7 - index) & BYTES(0x80));
+        }
         return g;
     }
 };
