@@ -63,9 +63,15 @@ def record_residencies(out: Path) -> None:
 
 
 def main() -> None:
-    out = parser(__doc__).parse_args().out
-    for record in (record_smollm2, record_traces, record_dense, record_experts, record_residencies):
-        record(out)
+    examples = {
+        record.__name__.removeprefix("record_"): record
+        for record in (record_smollm2, record_traces, record_dense, record_experts, record_residencies)
+    }
+    options = parser(__doc__)
+    options.add_argument("--only", nargs="+", choices=examples, default=list(examples))
+    arguments = options.parse_args()
+    for name in arguments.only:
+        examples[name](arguments.out)
 
 
 if __name__ == "__main__":

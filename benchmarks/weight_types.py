@@ -7,8 +7,6 @@ from pathlib import Path
 import pandas as pd
 
 import workbench as wb
-from workbench.backends import get_backend
-from workbench.errors import DeviceUnavailableError
 from workbench.model.tensor import block_size
 from workbench.opset.weight_types import WEIGHT_TYPES
 from workbench.results import Results
@@ -20,16 +18,8 @@ from .common import parser, publish
 # Two blocks of an 8B model. The vocabulary is tiny, so that the head, which has another type, hardly counts.
 SHAPE = Shape("llama", 2, 4096, 14336, 32, 8, 128, 512, 4096, 5e5)
 BIG_CALL_WEIGHTS = SHAPE.width * SHAPE.ffn_width
-THREADS, REPEATS = 2, 2
+THREADS, REPEATS = 2, 3
 PEER_LACKS = ("Q8_K",)  # llama.cpp has it for activations only
-
-
-def has_gpu() -> bool:
-    try:
-        get_backend("cuda:0")
-    except DeviceUnavailableError:
-        return False
-    return True
 
 
 def matvec_gb_per_s(results: Results, dtype: str) -> float | None:
@@ -41,35 +31,32 @@ def matvec_gb_per_s(results: Results, dtype: str) -> float | None:
     return float(big["bytes"].sum() / big["total_us"].sum() / 1e3) if len(big) else None
 
 
-def measure(dtype: str, path: Path, llama_bench: str | None, on_gpu: bool) -> dict[str, object]:
+def measure(dtype: str, path: Path, placement: str, llama_bench: str | None) -> dict[str, object]:
     shape = SHAPE if block_size(dtype)[0] > 1 else replace(SHAPE, blocks=1)  # one dense block outgrows the caches
-    plainest_mix = next(quant for quant, usual in QUANTS.items() if usual == dtype)
-    write_random_model(path, "8b-rows", shape, plainest_mix)
-    model, peer = wb.load(path), None if dtype in PEER_LACKS else llama_bench
-    cpu = wb.bench(model, "cpu", prompt=0, tokens=4, threads=THREADS, repeats=REPEATS, llama_bench=peer, progress=False)
-    row: dict[str, object] = {"dtype": dtype, "threads": THREADS, "cpu_gb_per_s": matvec_gb_per_s(cpu, dtype)}
-    failures = cpu.failures
-    if on_gpu:
-        gpu = wb.bench(model, "gpu", prompt=0, tokens=16, repeats=REPEATS, progress=False)
-        row["gpu_gb_per_s"] = matvec_gb_per_s(gpu, dtype)
-        failures += gpu.failures
-    if peer and not cpu.failures:
-        row |= cpu.against_peer().iloc[0][["tokens_per_s", "peer_tokens_per_s", "ratio"]].to_dict()
-    for failure in failures:
+    if placement == "cpu":
+        shape = replace(shape, blocks=2 * shape.blocks)  # a server's L3 cache is larger than a GPU's L2
+    write_random_model(path, "8b-rows", shape, next(quant for quant, usual in QUANTS.items() if usual == dtype))
+    peer = None if dtype in PEER_LACKS else llama_bench
+    results = wb.bench(path, placement, 0, 8, threads=THREADS, repeats=REPEATS, llama_bench=peer, progress=False)
+    row: dict[str, object] = {"dtype": dtype, "placement": placement, "gb_per_s": matvec_gb_per_s(results, dtype)}
+    if peer and not results.failures:
+        row |= results.against_peer().iloc[0][["tokens_per_s", "peer_tokens_per_s", "ratio"]].to_dict()
+    for failure in results.failures:
         print(f"{dtype}: {failure}", flush=True)
     return row
 
 
 def main() -> None:
     options = parser(__doc__)
+    options.add_argument("placement", choices=["cpu", "gpu"])
     options.add_argument("--llama-bench", help="built natively; without it there are no ratios")
     options.add_argument("--types", nargs="+", choices=WEIGHT_TYPES, default=WEIGHT_TYPES)
     arguments = options.parse_args()
-    rows, on_gpu = [], has_gpu()
+    rows = []
     for dtype in arguments.types:
         with tempfile.TemporaryDirectory() as scratch:
-            rows.append(measure(dtype, Path(scratch, f"{dtype}.gguf"), arguments.llama_bench, on_gpu))
-    publish(pd.DataFrame(rows), arguments.out / "weight_types.csv")
+            rows.append(measure(dtype, Path(scratch, f"{dtype}.gguf"), arguments.placement, arguments.llama_bench))
+    publish(pd.DataFrame(rows), arguments.out / f"weight_types_{arguments.placement}.csv")
 
 
 if __name__ == "__main__":

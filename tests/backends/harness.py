@@ -7,6 +7,7 @@ import numpy as np
 from workbench.backends.lowering import Addresses, lower
 from workbench.opset import Route
 from workbench.opset.workspace import workspace_bytes
+from workbench.profile import timers
 from workbench.profile.labels import op_label
 from workbench.profile.runner import Runner
 
@@ -24,9 +25,11 @@ class Harness:
         self.blocks, self.caches, self.reference_caches = [], {}, {}
 
     def __enter__(self):
+        self.profile, timers.state.profile = timers.state.profile, None  # aligning clocks is slow under a sanitizer
         return self
 
     def __exit__(self, *exception):
+        timers.state.profile = self.profile
         self.runner.close()
 
     def put(self, array):

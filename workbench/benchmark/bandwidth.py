@@ -1,6 +1,7 @@
 """The memory bandwidth that a device reaches when it does nothing but read."""
 
 import os
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from ..backends.args import C
 from ..backends.base import Call
 from ..device_names import CPU
 from ..errors import OutOfMemoryError
-from ..model import Model
+from ..model import Tensor
 from ..profile import record
 from ..profile.labels import Label
+from ..profile.routine import Routine, Stage
 from ..profile.runner import Runner
 from ..units import GIB, KIB, MIB
 
@@ -19,13 +21,17 @@ _LEAST_BYTES, _MOST_BYTES = 256 * MIB, 4 * GIB
 _PASSES = 5
 
 
-def cpu_bandwidth(model: Model, threads: int) -> float:
-    """GB/s over the model's own file, which takes no extra memory; for a small model, over 256 MiB."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    data = max(model.mapped_files, key=len)[: min(_MOST_BYTES, memory // 4)]  # what stays in RAM between passes
-    if data.nbytes < _LEAST_BYTES:
-        data = np.ones(_LEAST_BYTES, np.uint8)
-    return _read(CPU, threads, data.ctypes.data, data.nbytes)
+def cpu_bandwidth(weights: Iterable[Tensor], threads: int) -> float:
+    """GB/s over the weights themselves, which takes no extra memory; for a small model, over 256 MiB."""
+    room = min(_MOST_BYTES, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4)  # stays in RAM
+    arrays = []
+    for tensor in weights:
+        if _LEAST_BYTES // 64 <= tensor.nbytes <= room:
+            arrays.append(tensor.data)
+            room -= tensor.nbytes
+    if sum(map(len, arrays)) < _LEAST_BYTES:
+        arrays = [np.ones(_LEAST_BYTES, np.uint8)]
+    return _read(CPU, threads, [(array.ctypes.data, array.nbytes) for array in arrays])
 
 
 def gpu_bandwidth(device: str, vram: int | None) -> float | None:
@@ -41,19 +47,21 @@ def gpu_bandwidth(device: str, vram: int | None) -> float | None:
     except OutOfMemoryError:
         return None
     try:
-        return _read(device, 1, block.address, block.nbytes)
+        return _read(device, 1, [(block.address, block.nbytes)])
     finally:
         block.free()
 
 
-def _read(device: str, threads: int, address: int, nbytes: int) -> float:
+def _read(device: str, threads: int, ranges: list[tuple[int, int]]) -> float:
     runner = Runner(get_backend(device), threads)
     try:
         sink = runner.backend.allocate(4)
-        call = Call(C.KERNEL_READ, C.ReadArgs(address, sink.address, nbytes // KIB))
+        calls = [Call(C.KERNEL_READ, C.ReadArgs(address, sink.address, nbytes // KIB)) for address, nbytes in ranges]
         with record() as profile:
-            runner.run_once([(Label("Read", "op", device), call)] * _PASSES)
+            Routine(
+                [Stage(runner, [(Label("Read", "op", device), call) for call in calls * _PASSES], False)], True
+            ).run(0)
     finally:
         runner.close()
-    stamps = profile.runs[0][2]
-    return float(nbytes / (stamps[1::2] - stamps[0::2]).min())
+    stamps = profile.runs[0][2].reshape(_PASSES, -1)
+    return float(sum(nbytes for _, nbytes in ranges) / (stamps[:, -1] - stamps[:, 0]).min())

@@ -15,6 +15,7 @@ from ..errors import WorkbenchError
 from ..opset import Embed
 from ..opset.reference import softmax
 from ..profile import timers
+from ..schedule import Schedule
 from .bandwidth import cpu_bandwidth, gpu_bandwidth
 from .cases import Case
 from .conditions import worst_gpu_state
@@ -33,7 +34,7 @@ class Shared:
 
     snapshot: Snapshot | None = None
     first_logits: np.ndarray | None = None
-    bandwidth: dict[tuple[str, int], float | None] = field(default_factory=dict)
+    bandwidth: dict[str, float | None] = field(default_factory=dict)  # by GPU
 
 
 class OwnTrial(Trial):
@@ -80,10 +81,8 @@ class OwnTrial(Trial):
                 self.run["warmup_s"] = max(warm_up_seconds - compiled_in_warm_up, 0)
                 self.run["text"] = _sample_text(decoder) if case.phase == "decode" else ""
                 _compile_seconds(decoder)  # what the text needed is no run's
-            # Measuring the CPU's bandwidth brings the whole file in, so it is done only where it is of use.
-            devices = [name for name in decoder.schedule.devices if name != CPU or _cpu_computes(decoder)]
         if is_first:
-            self._measure_bandwidth(devices)
+            self._measure_bandwidth(decoder.schedule)
         return timings
 
     def _reach_depth(self, decoder: Decoder, ids: list[int]) -> None:
@@ -124,15 +123,12 @@ class OwnTrial(Trial):
         else:
             self.run["first_token_us"] = total_us
 
-    def _measure_bandwidth(self, devices: list[str]) -> None:
+    def _measure_bandwidth(self, schedule: Schedule) -> None:
         case, known = self.case, self._shared.bandwidth
-        for device in devices:
-            key = (device, case.threads if device == CPU else 0)
-            if key not in known:
-                known[key] = (
-                    cpu_bandwidth(case.model, case.threads) if device == CPU else gpu_bandwidth(device, case.vram)
-                )
-            self.run[f"{'cpu' if device == CPU else 'gpu'}_bandwidth_gb_per_s"] = known[key]
+        if weights := {t: None for op in schedule.ops(CPU) if not isinstance(op, Embed) for t in op.weights}:
+            self.run["cpu_bandwidth_gb_per_s"] = cpu_bandwidth(weights, case.threads)
+        if gpu := schedule.gpu:
+            known[gpu] = self.run["gpu_bandwidth_gb_per_s"] = known.get(gpu) or gpu_bandwidth(gpu, case.vram)
 
     def finish(self) -> dict[str, pd.DataFrame]:
         if self.run["status"] == "ok":
@@ -145,10 +141,6 @@ class OwnTrial(Trial):
             bandwidth, disk_bytes = self.run.get("cpu_bandwidth_gb_per_s"), self._disk.bytes / len(self._repeats)
             self.run["bottleneck"] = bottleneck(self.tables["ops"], self.tables["transfers"], disk_bytes, bandwidth)
         return super().finish()
-
-
-def _cpu_computes(decoder: Decoder) -> bool:
-    return any(not isinstance(op, Embed) for op in decoder.schedule.ops(CPU))
 
 
 def _compile_seconds(decoder: Decoder) -> float:

@@ -6,8 +6,6 @@ from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from ..display import facts_html
 from ..tokenizer import Tokenizer, read_tokenizer
 from ..units import format_size
@@ -59,11 +57,6 @@ class Model:
     def nbytes(self) -> int:
         """The size of all tensors."""
         return sum(tensor.nbytes for tensor in self.tensors.values())
-
-    @property
-    def mapped_files(self) -> list[np.ndarray]:
-        """The bytes of each shard."""
-        return [np.frombuffer(shard.data, np.uint8) for shard in self._shards]
 
     @property
     def parameters(self) -> int:

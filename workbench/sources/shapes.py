@@ -107,7 +107,7 @@ def mixed_type(shape: Shape, quant: str, name: str) -> str:
     if not (is_value or is_down):
         return usual
     block, eighth = int(name.split(".")[1]), shape.blocks // 8
-    if quant.endswith("_M") and (block < eighth or block >= 7 * shape.blocks // 8 or (block - eighth) % 3 == 2):
+    if quant.endswith("_K_M") and (block < eighth or block >= 7 * shape.blocks // 8 or (block - eighth) % 3 == 2):
         return "Q6_K"
     if quant == "Q4_K_S" and block < (4 if is_value else eighth):
         return "Q5_K"

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import accumulate
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import DeviceUnavailableError, OutOfMemoryError
-from ...model import Tensor
+from ...model import Tensor, pages
 from ...units import ceil_div, format_size, round_up
 from ..base import Backend, Block, Copy, HostBlock, Queue, Resident, WeightCopy
 from ..cpu.topology import default_threads
@@ -27,6 +27,13 @@ from .uploader import BUFFERS, PIECE_BYTES, Uploader
 
 OLDEST_ARCH = 61  # the first with dp4a
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+
+
+def _pieces_releasing(placed: Iterable[tuple[Tensor, Resident]]) -> Iterator[tuple[int, np.ndarray]]:
+    """Each tensor's pages go as it is sent, so that an upload never has the whole file in memory."""
+    for tensor, home in placed:
+        yield from pieces(tensor, home.address)
+        pages.release(tensor)
 
 
 class CudaBackend(Backend):
@@ -133,8 +140,7 @@ class CudaBackend(Backend):
         slab = self.allocate(total)
         residents = [Resident(slab.address + offset, slab) for offset in offsets]
         with closing(Uploader(self, default_threads(), min(BUFFERS, ceil_div(total, PIECE_BYTES)))) as uploader:
-            placed = zip(tensors, residents, strict=True)
-            return residents, uploader.send(piece for t, home in placed for piece in pieces(t, home.address))
+            return residents, uploader.send(_pieces_releasing(zip(tensors, residents, strict=True)))
 
     def open_queue(self, threads: int) -> Queue:
         return CudaQueue(self, threads)
