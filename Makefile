@@ -31,7 +31,7 @@ notebooks: $(READY)
 # Everything that needs a GPU: tests, compute-sanitizer, and the benchmarks, which are saved in RESULTS.
 RESULTS ?= data/runs/gpu-check
 LLAMA_BENCH ?= llama-bench
-SANITIZED := -m pytest -q -n 6 --dist worksteal tests/backends/test_kernels.py -k cuda:0
+SANITIZED := -m pytest -q -n 3 --dist worksteal tests/backends/test_kernels.py -k cuda:0
 gpu-check: $(READY)
 	$(PY) -m pytest -q -n 8 -m gpu
 	for tool in memcheck racecheck; do \

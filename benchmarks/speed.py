@@ -14,11 +14,12 @@ CASES: dict[str, dict[str, Any]] = {
     "8b-gpu": {"model": LLAMA_8B, "placements": "gpu", "prompt": 512, "tokens": 128},
     "8b-gpu-deep": {"model": LLAMA_8B, "placements": "gpu", "tokens": 128, "depth": 8192},
     "1b-gpu": {"model": LLAMA_1B, "placements": "gpu", "tokens": 128},
-    "30b-gpu": {"model": QWEN_30B, "placements": "gpu", "tokens": 128},
+    "30b-gpu": {"model": QWEN_30B, "placements": "gpu", "prompt": 512, "tokens": 128},
     "30b-experts-cpu": {"model": QWEN_30B, "placements": "experts-cpu", "tokens": 32},
+    "30b-experts-cpu-prefill": {"model": QWEN_30B, "placements": "experts-cpu", "prompt": 512, "tokens": 0},
     "8b-mixed": {"model": LLAMA_8B, "placements": "-ngl 16", "tokens": 16},
     "8b-cpu": {"model": LLAMA_8B, "placements": "cpu", "tokens": 16},
-    "1b-cpu": {"model": LLAMA_1B, "placements": "cpu", "tokens": 16, "threads": 2},
+    "1b-cpu": {"model": LLAMA_1B, "placements": "cpu", "prompt": 512, "tokens": 32, "threads": 2},
     "smollm2-cpu": {"model": DEFAULT_MODEL, "placements": "cpu", "tokens": 64, "threads": 2},
 }
 

@@ -57,10 +57,9 @@ def _read(device: str, threads: int, ranges: list[tuple[int, int]]) -> float:
     try:
         sink = runner.backend.allocate(4)
         calls = [Call(C.KERNEL_READ, C.ReadArgs(address, sink.address, nbytes // KIB)) for address, nbytes in ranges]
+        work = [(Label("Read", "op", device), call) for call in calls * _PASSES]
         with record() as profile:
-            Routine(
-                [Stage(runner, [(Label("Read", "op", device), call) for call in calls * _PASSES], False)], True
-            ).run(0)
+            Routine([Stage(runner, work, stepwise=False)], repeated=True).run(0)
     finally:
         runner.close()
     stamps = profile.runs[0][2].reshape(_PASSES, -1)

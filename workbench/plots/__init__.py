@@ -8,6 +8,6 @@ from .placements import account, depth_curves, throughput, transfers, vram
 from .tokens import timeline
 
 __all__ = [
-    "account", "depth_curves", "expert_use", "layer_heatmap", "roofline", "throughput", "time_by_op", "timeline", "transfers",
-    "vram",
+    "account", "depth_curves", "expert_use", "layer_heatmap", "roofline", "throughput", "time_by_op", "timeline",
+    "transfers", "vram",
 ]  # fmt: skip

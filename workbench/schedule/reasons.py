@@ -16,4 +16,5 @@ def fallback_reason(op: Op, placement: Placement, tokens: int) -> str:
         return reason
     if placement.offload_batch is None:
         return f"{reason} and offload is off"
-    return f"{reason} and a batch of {op.inputs[0].rows(tokens)} is below the offload threshold of {placement.offload_batch}"
+    rows = op.inputs[0].rows(tokens)
+    return f"{reason} and a batch of {rows} is below the offload threshold of {placement.offload_batch}"

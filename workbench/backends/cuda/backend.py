@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -30,10 +31,14 @@ _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 def _pieces_releasing(placed: Iterable[tuple[Tensor, Resident]]) -> Iterator[tuple[int, np.ndarray]]:
-    """Each tensor's pages go as it is sent, so that an upload never has the whole file in memory."""
+    """Each tensor's pages go once it is sent, so that an upload never has the whole file in memory."""
+    under_way: deque[Tensor] = deque()  # the owners of the pieces that may still be read
     for tensor, home in placed:
-        yield from pieces(tensor, home.address)
-        pages.release(tensor)
+        for piece in pieces(tensor, home.address):
+            yield piece
+            under_way.append(tensor)
+            if len(under_way) > BUFFERS and (oldest := under_way.popleft()) is not under_way[0]:
+                pages.release(oldest)
 
 
 class CudaBackend(Backend):
