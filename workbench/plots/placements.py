@@ -1,7 +1,5 @@
 """Plots with a bar or a line for each placement."""
 
-from typing import Any
-
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -14,8 +12,11 @@ from .style import COLOURS, axes_for, bar_axes, finish, label_ends, legend, one_
 _MIB = 2**20
 
 
+_FURTHER_MIXED = ("#7B5EA7", "#B0496B", "#6B6B2E")  # lines need more than one colour to be told apart
+
+
 def _colour(placement: str) -> str:
-    return COLOURS[{"cpu": "CPU", "gpu": "GPU"}.get(placement, "mixed")]
+    return COLOURS["CPU" if placement == "cpu" else "GPU" if placement in ("gpu", "gpu-f16", "gpu-f32") else "mixed"]
 
 
 def _subject(runs: pd.DataFrame) -> str:
@@ -41,19 +42,13 @@ def depth_curves(runs: pd.DataFrame, phase: str | None = None, ax: Axes | None =
     """Tokens per second over depth, from `results.runs`."""
     runs, phase = one_phase(runs[runs["status"] == "ok"], phase)
     ax = axes_for(ax, 3.6)
+    colours = {placement: _colour(placement) for placement in runs["placement"]}
+    mixed = [placement for placement, colour in colours.items() if colour == COLOURS["mixed"]]
+    colours.update(zip(mixed[1:], _FURTHER_MIXED, strict=False))
     for index, (name, line) in enumerate(runs.groupby(case_names(runs, without=("depth",)), sort=False)):
         line = line.sort_values("depth")
-        style: dict[str, Any] = {
-            "marker": "osD^vP"[index % 6],
-            "linestyle": "--" if line["engine"].iloc[0] == PEER else "-",
-        }
-        ax.plot(
-            line["depth"],
-            line["tokens_per_s"],
-            color=_colour(line["placement"].iloc[0]),
-            label=plain(name),
-            **style,
-        )
+        style = "osD^vP"[index % 6] + ("--" if line["engine"].iloc[0] == PEER else "-")
+        ax.plot(line["depth"], line["tokens_per_s"], style, color=colours[line["placement"].iloc[0]], label=plain(name))
     if runs["tokens_per_s"].max() > 8 * runs["tokens_per_s"].min():
         ax.set_yscale("log")
         ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
