@@ -70,6 +70,7 @@ def test_text_from_a_model_is_no_formula_and_comes_back_whole(tmp_path):
         ("runs.csv", lambda text: text.replace("tokens_per_s,", "speed,", 1), "column tokens_per_s"),
         ("runs.csv", lambda text: text.replace(",decode,0,", ",decode,deep,"), "line 2: depth is 'deep'"),
         ("runs.csv", lambda text: text.replace(",cpu,", ",#NAME?,"), "formula"),
+        ("runs.csv", lambda text: text + "Total" + "," * text.partition("\n")[0].count(","), "row 2 is not a run"),
         ("ops.csv", lambda text: text[: text.rindex("overhead") - 3], "line .* cells"),
     ],
 )

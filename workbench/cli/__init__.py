@@ -1,5 +1,6 @@
 """The `workbench` command. Results go to standard output; progress and warnings to standard error."""
 
+import io
 import sys
 import warnings
 
@@ -11,6 +12,8 @@ ERROR_STATUS = 2  # 1 is `compare` finding a regression
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: notice(f"warning: {message}")
         try:

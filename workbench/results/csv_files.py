@@ -18,7 +18,7 @@ from ..storage import replacing
 _FOREIGN_TEXT = ("model", "tensor", "name", "reason", "warnings", "text")
 _RISKY = r"'*\s*[=+\-@]"
 _LINES_BEFORE_HEADER = 50
-_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:

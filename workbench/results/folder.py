@@ -9,7 +9,7 @@ import pandas as pd
 from ..errors import WorkbenchError
 from ..storage import replacing
 from .csv_files import read_table, read_text, write_table
-from .schema import COLUMNS, FORMAT_VERSION, column_type, conform
+from .schema import COLUMNS, FORMAT_VERSION, STATUSES, column_type, conform
 
 Tables = dict[str, pd.DataFrame]
 Meta = dict[str, Any]
@@ -39,6 +39,9 @@ def read_folder(folder: Path) -> tuple[Tables, Meta]:
     meta = _read_meta(folder / "meta.json")
     tables = {name: _read(folder, name) for name in COLUMNS}
     finished = tables["runs"]["run_id"]
+    for row, status in enumerate(tables["runs"]["status"], 1):
+        if status not in STATUSES:  # such as a row of totals
+            raise WorkbenchError(f"{folder / 'runs.csv'}: row {row} is not a run, for its status is {status!r}")
     if finished.duplicated().any():
         raise WorkbenchError(f"{folder / 'runs.csv'}: run {finished[finished.duplicated()].iloc[0]} appears twice")
     return {name: table[table["run_id"].isin(finished)] for name, table in tables.items()}, meta

@@ -42,4 +42,7 @@ def table_text(table: pd.DataFrame) -> str:
 
 def table_html(table: pd.DataFrame) -> str:
     with pd.option_context("display.max_colwidth", None):
-        return _cells(table).to_html(index=False, border=0)
+        html = _cells(table).to_html(index=False, border=0)
+    # Headers may wrap and cells may not, which keeps a wide table within a notebook's page.
+    head, _, body = html.partition("</thead>")
+    return head.replace("_", "_<wbr>") + "</thead>" + body.replace("<td>", '<td style="white-space:nowrap">')

@@ -64,6 +64,8 @@ def _column_type(name: str) -> type:
 
 
 def _convert(entry: dict[str, Any]) -> tuple[dict[str, Any], list[float]]:
+    if not entry["model_filename"]:
+        raise ValueError("it names no model; is it a row of totals?")
     prompt, generated = int(entry["n_prompt"]), int(entry["n_gen"])
     walls = [float(nanoseconds) / 1e3 for nanoseconds in entry.get("samples_ns", [])]
     rates = pd.Series([(prompt + generated) * 1e6 / wall for wall in walls], dtype=float)

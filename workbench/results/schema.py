@@ -5,6 +5,7 @@ import pandas as pd
 from ..profile.tables import RECORD_COLUMNS
 
 FORMAT_VERSION = 1
+STATUSES = ("ok", "skipped", "out_of_memory", "failed")
 
 # What a run was asked to do. Two runs that agree in these measure the same thing.
 CASE = [
