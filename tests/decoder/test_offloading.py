@@ -5,11 +5,12 @@ import pytest
 
 import workbench as wb
 from workbench.benchmark.disk import working_set_bytes
+from workbench.opset.weight_types import WEIGHT_TYPES
 from workbench.program import build_program
 from workbench.sources.shapes import SHAPES, Shape
 from workbench.sources.synthetic import write_random_model
 
-from ..support import DATA, TINY, TINY_MOE, nmse, quick_bench, reference_case
+from ..support import DATA, TINY, TINY_MOE, nmse, quick_bench, random_tensor, reference_case, rewrite
 from .test_logits import MODES, check_against
 
 TOKENS = np.random.default_rng(3).integers(0, 512, 70)
@@ -35,6 +36,22 @@ def test_every_way_to_hold_a_weight_stays_on_the_fast_path_bound(gpu, model, pla
         prefilled = np.stack([(decoder.reset(), decoder.prefill(TOKENS[:end]))[1] for end in ends])
     expected = build_program(decoder.model).reference(TOKENS)
     assert nmse(stepped, expected) <= 5e-3 and nmse(prefilled, expected[ends - 1]) <= 5e-3
+
+
+@pytest.mark.parametrize("placement", ["cpu", "cpu -ctk q8_0 -ctv q8_0"])
+def test_a_k_quant_moe_on_the_cpu_stays_on_the_fast_path_bound(placement):
+    with wb.Decoder(TINY_MOE, placement, context=70, batch=40) as decoder:
+        check_against(decoder, TOKENS, decoder.schedule.program.reference(TOKENS), 5e-3)
+
+
+def test_one_file_may_mix_every_type(tmp_path):
+    write_random_model(tmp_path / "plain", "m", Shape("llama", 4, 256, 256, 4, 2, 64, 512, 512, 1e4), "F16")
+    plain, rng = wb.load(tmp_path / "plain"), np.random.default_rng(0)
+    matrices = [tensor for name, tensor in plain.tensors.items() if name.startswith("blk") and len(tensor.shape) == 2]
+    mixed = {m.name: random_tensor(dtype, m.shape, rng) for m, dtype in zip(matrices, WEIGHT_TYPES, strict=False)}
+    with wb.Decoder(rewrite(plain, tmp_path / "mixed", None, mixed), context=70, batch=40) as decoder:
+        assert {tensor.dtype for tensor in decoder.model.tensors.values()} == set(WEIGHT_TYPES)
+        check_against(decoder, TOKENS, decoder.schedule.program.reference(TOKENS), 5e-3)
 
 
 def test_with_experts_on_the_cpu_a_step_crosses_twice_a_block_and_moves_no_weight(gpu):

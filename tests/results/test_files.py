@@ -41,6 +41,15 @@ def test_results_come_back_as_they_were_saved_or_as_a_spreadsheet_saved_them(res
     assert meta["format_version"] == 1 and {"hardware", "models", "versions", "method"} <= set(meta)
 
 
+def test_the_four_main_tables_are_enough(tmp_path):
+    saved = quick_bench(prompt=0)
+    saved.save(tmp_path)
+    for name in ("experts", "samples", "records"):
+        (tmp_path / f"{name}.csv").unlink()
+    loaded = wb.Results.load(tmp_path)
+    assert loaded.samples.empty and loaded.ops.equals(saved.ops)
+
+
 def test_other_results_are_not_overwritten_unasked(tmp_path):
     first, second = quick_bench(prompt=0), quick_bench(prompt=0)
     first.save(tmp_path)

@@ -14,6 +14,7 @@ from .schema import COLUMNS, FORMAT_VERSION, STATUSES, column_type, conform
 Tables = dict[str, pd.DataFrame]
 Meta = dict[str, Any]
 
+_OPTIONAL = ("experts", "samples", "records")  # bulky, and often left out when results are passed on
 _REQUIRED = {table: names[: names.index("reason") + 1 if table == "runs" else 6] for table, names in COLUMNS.items()}
 
 
@@ -51,7 +52,10 @@ def _read(folder: Path, table: str) -> pd.DataFrame:
     def type_of(name: str) -> type | None:
         return column_type(name) if name in COLUMNS[table] else None
 
-    return conform(table, read_table(folder / f"{table}.csv", _REQUIRED[table], type_of))
+    path = folder / f"{table}.csv"
+    if table in _OPTIONAL and not path.exists():
+        return conform(table)
+    return conform(table, read_table(path, _REQUIRED[table], type_of))
 
 
 def _read_meta(path: Path) -> Meta:
