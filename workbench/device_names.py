@@ -20,3 +20,8 @@ def device_name(text: str) -> str:
 
 def device_kind(device: str) -> str:
     return "CPU" if device == CPU else "GPU"
+
+
+def llama_cpp_name(device: str) -> str:
+    """`CPU`, or `CUDA0` for `cuda:0`."""
+    return device.upper().replace(":", "")

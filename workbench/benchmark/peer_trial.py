@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 
 from ..backends import get_backend
-from ..device_names import CPU
+from ..device_names import CPU, llama_cpp_name
 from ..errors import DeviceUnavailableError, WorkbenchError
 from ..placement.placement import OFFLOAD_BATCH
 from ..results.llama_bench import ENGINE, parse_json
@@ -32,7 +32,7 @@ def placement_arguments(case: Case, gpu: str | None) -> list[str]:
     if gpu is None:
         return ["-ngl", "0", "-dev", "none", *kv_types]
     layers = case.model.config.blocks + 1 if placement.gpu_layers is None else placement.gpu_layers
-    arguments = ["-ngl", str(0 if placement.gpu == CPU else layers), "-dev", gpu.upper().replace(":", "")]
+    arguments = ["-ngl", str(0 if placement.gpu == CPU else layers), "-dev", llama_cpp_name(gpu)]
     if placement.rules:
         arguments += ["-ot", ";".join(map(str, placement.rules))]
     return [

@@ -47,8 +47,9 @@ def bench(
     """Time and profile the prefill of `prompt` tokens and the decode of `tokens`, at each depth.
 
     Every argument that takes a count, and `model`, also takes a list to sweep over. `placements` defaults
-    to the CPU, half the blocks on the GPU, and the GPU. Without `repeats`, a case repeats until its noise
-    settles or it has used `time_limit` seconds. A case that cannot run becomes a row with the reason.
+    to the CPU, a split (half the blocks on the GPU, or experts on the CPU) and the GPU. Without `repeats`, a
+    case repeats until its noise settles or it has used `time_limit` seconds. A case that cannot run becomes
+    a row with the reason.
     `depth_fill` is "random" or "prefill"; by default only a real model with experts gets the latter. With
     `cold`, the model is dropped from memory before each repeat.
     With `llama_bench`, the path of that program, llama.cpp runs each case too. With `out`, rows are saved

@@ -30,6 +30,13 @@ def new_run_id() -> str:
     return "r" + uuid.uuid4().hex[:10]  # the letter keeps a spreadsheet from reading it as a number
 
 
+def failure_columns(error: Exception) -> dict[str, str]:
+    """The status and the reason of a run that `error` stopped."""
+    if isinstance(error, OutOfMemoryError | MemoryError):
+        return {"status": "out_of_memory", "reason": str(error) or "the host ran out of memory"}
+    return {"status": "skipped" if isinstance(error, DeviceUnavailableError) else "failed", "reason": str(error)}
+
+
 class Trial(ABC):
     def __init__(self, case: Case, effort: Effort) -> None:
         self.case, self._effort = case, effort
@@ -66,12 +73,8 @@ class Trial(ABC):
         try:
             self.case.check()
             self._repeats += [(self.rounds, steps) for steps in self.measure(self.repeats_wanted())]
-        except (OutOfMemoryError, MemoryError) as error:
-            self.run.update(status="out_of_memory", reason=str(error) or "the host ran out of memory")
-        except DeviceUnavailableError as error:
-            self.run.update(status="skipped", reason=str(error))
-        except (WorkbenchError, RuntimeError) as error:  # CUDA's errors are RuntimeErrors
-            self.run.update(status="failed", reason=str(error))
+        except (WorkbenchError, MemoryError, RuntimeError) as error:  # CUDA's errors are RuntimeErrors
+            self.run |= failure_columns(error)
         self.rounds += 1
         self._seconds += time.perf_counter() - started
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ..device_names import CPU, FIRST_GPU, device_name
+from ..device_names import CPU, FIRST_GPU, device_name, llama_cpp_name
 from ..display import facts_html
 from ..errors import PlacementError
 from ..opset.operands import KV_TYPES
@@ -70,7 +70,7 @@ class Placement:
         if self.rules:
             flags += ["-ot", ",".join(map(str, self.rules))]
         if self.gpu != FIRST_GPU:
-            flags += ["-dev", "none" if self.gpu == CPU else self.gpu.upper().replace(":", "")]
+            flags += ["-dev", "none" if self.gpu == CPU else llama_cpp_name(self.gpu)]
         for flag, kind in zip(("-ctk", "-ctv"), self.kv_types, strict=True):
             flags += [flag, kind] * (kind != "f16")
         if self.offload_batch != OFFLOAD_BATCH:

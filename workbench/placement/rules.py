@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ..device_names import CPU, device_name
+from ..device_names import CPU, device_name, llama_cpp_name
 from ..errors import PlacementError
 
 # A rule ends at its device, so the commas of a regex such as \d{1,2} do not split it.
@@ -36,7 +36,7 @@ class Rule:
         return re.search(self.pattern, tensor) is not None
 
     def __str__(self) -> str:
-        target = self.device.upper().replace(":", "")
+        target = llama_cpp_name(self.device)
         return f"{self.pattern}={target}" + (f":{self.residency}" if self.residency != "resident" else "")
 
 

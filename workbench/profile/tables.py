@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 # Who is charged for a moment that several records cover. Other categories only enclose.
 _RANKS = {"op": 0, "transfer": 1, "gap": 2, "wait": 3, "sample": 4, "token": 5}
 _OVERHEAD_OPS = {"gap": "Gap", "wait": "Wait", "sample": "Sample", "token": "Host"}
-OVERHEADS = tuple(_OVERHEAD_OPS.values())
 _RESOLVED_TICKS = 4
 
 _TEXTS = ["op", "role", "tensor", "dtype", "residency", "reason", "direction", "kind"]

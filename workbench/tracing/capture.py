@@ -12,7 +12,7 @@ from ..backends import get_backend
 from ..benchmark.cases import Case, Counts, make_cases
 from ..benchmark.sweep import describe
 from ..benchmark.trial import new_run_id
-from ..errors import DeviceUnavailableError, WorkbenchError, whole_number
+from ..errors import WorkbenchError, whole_number
 from ..placement import Placement
 from ..progress import notice, progress_bar
 from ..results import Results
@@ -81,7 +81,7 @@ def _capture(program: Path, cases: list[Case], machine: str, report: Path) -> Re
         if gpu := cases[0].gpu():
             get_backend(gpu)
     except WorkbenchError as error:
-        return failed_runs(runs, "skipped" if isinstance(error, DeviceUnavailableError) else "failed", str(error))
+        return failed_runs(runs, error)
     with tempfile.TemporaryDirectory() as scratch:
         order = Path(scratch, "order.pickle")
         order.write_bytes(pickle.dumps(Order(cases, runs, Path(scratch))))

@@ -10,7 +10,8 @@ import pandas as pd
 
 from ..benchmark.cases import Case
 from ..benchmark.passes import ProfiledPass, warm_up
-from ..errors import OutOfMemoryError, WorkbenchError
+from ..benchmark.trial import failure_columns
+from ..errors import WorkbenchError
 from ..profile import timers
 from ..results import Results
 from .nsys import CAPTURE_RANGE
@@ -25,8 +26,8 @@ class Order:
     folder: Path  # for the results
 
 
-def failed_runs(runs: list[dict[str, Any]], status: str, reason: str) -> Results:
-    return Results({"runs": pd.DataFrame(runs).assign(status=status, reason=reason)})
+def failed_runs(runs: list[dict[str, Any]], error: Exception) -> Results:
+    return Results({"runs": pd.DataFrame(runs).assign(**failure_columns(error))})
 
 
 def main(path: str) -> None:
@@ -34,9 +35,7 @@ def main(path: str) -> None:
     try:
         results = _run(order)
     except WorkbenchError as error:
-        results = failed_runs(
-            order.runs, "out_of_memory" if isinstance(error, OutOfMemoryError) else "failed", str(error)
-        )
+        results = failed_runs(order.runs, error)
     results.save(order.folder)
 
 
