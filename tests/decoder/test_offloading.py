@@ -115,6 +115,8 @@ def test_the_attention_preset_takes_as_many_blocks_as_fit(stand_in):
     assert blocks("attention --headroom 70MiB", "280MiB") == 3
     with pytest.warns(wb.WorkbenchWarning, match="nothing fits"):
         wb.Decoder(TINY, "attention", vram="200MiB").close()
+    with pytest.warns(wb.WorkbenchWarning, match="nothing fits"):
+        quick_bench(placements="attention", prompt=0, repeats=1, vram="200MiB")
 
 
 def test_a_snapshot_converts_between_kv_types():

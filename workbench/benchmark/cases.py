@@ -67,7 +67,7 @@ class Case:
 
     def open(self) -> Decoder:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", WorkbenchWarning)  # given once, when the cases were made
+            warnings.filterwarnings("ignore", "-ot ", WorkbenchWarning)  # given once, when the cases were made
             return Decoder(self.model, self.placement, self.context, self.batch, self.threads, self.mode, self.vram)
 
     def columns(self) -> dict[str, Any]:
