@@ -10,7 +10,7 @@ typedef enum { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q
                IQ3_XXS, IQ3_S, IQ2_XXS, IQ2_XS, IQ2_S, IQ1_S, IQ1_M } Format;
 typedef enum { MAP_COPY, MAP_SILU, MAP_SWIGLU, MAP_MUL, MAP_ADD } MapFunction;
 typedef enum { KERNEL_GATHER, KERNEL_LINEAR, KERNEL_NORM, KERNEL_ROPE, KERNEL_SOFTMAX, KERNEL_MAP,
-               KERNEL_ATTENTION, KERNEL_READ, KERNEL_ROUTE, KERNEL_COMBINE } Kernel;
+               KERNEL_ATTENTION, KERNEL_READ, KERNEL_ROUTE, KERNEL_COMBINE, KERNEL_OTHER } Kernel;
 
 #define MAX_EXPERTS 1024
 #define MAX_SPLITS 64 /* pieces that one token's attention is cut into along the context */
@@ -159,6 +159,12 @@ typedef struct {
     int capacity;
     float scale;
 } AttentionArgs;
+
+/* On the CPU, a kernel that no model uses: every worker calls `function(worker, args)`. */
+typedef struct {
+    const void *function;
+    const void *args;
+} OtherArgs;
 
 /* Reads memory and nothing else, to measure bandwidth. */
 typedef struct {

@@ -45,6 +45,7 @@ class Call:
     kernel: int  # a Kernel of args.h
     args: Any
     formats: tuple[str, ...] = ()
+    launches: Callable[[Any], list[Any]] | None = None  # of a KERNEL_OTHER on a GPU, given the chip
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ def plan_launches(call: Call, chip: Chip) -> list[Launch]:
             return [Launch(sources.COMBINE, a, (ceil_div(a.width, 128), a.tokens), 128)]
         case C.KERNEL_READ:
             return [Launch(sources.READ_MEMORY, a, (16 * chip.sm_count,), 512)]
+        case C.KERNEL_OTHER if call.launches:
+            return call.launches(chip)
     raise ValueError(f"unknown kernel {call.kernel}")
 
 

@@ -88,6 +88,8 @@ int next_task(Worker *w, int total) {
     return -1;
 }
 
+static void run_other(Worker *w, const OtherArgs *a) { ((void (*)(Worker *, const void *))a->function)(w, a->args); }
+
 static void run_calls(Worker *w) {
     /* Copied, because the caller may post the next run while a worker is still leaving this one. */
     const Call *calls = w->pool->calls;
@@ -107,6 +109,7 @@ static void run_calls(Worker *w) {
         case KERNEL_ROUTE: route(w, calls[n].args); break;
         case KERNEL_COMBINE: combine(w, calls[n].args); break;
         case KERNEL_READ: read_memory(w, calls[n].args); break;
+        case KERNEL_OTHER: run_other(w, calls[n].args); break;
         }
         barrier(w);
         if (stamps) stamps[2 * n + 1] = clock_ns();

@@ -1,4 +1,4 @@
-// Kernels that pass once over their data: gather, RMS norm, RoPE, softmax and elementwise functions.
+// Kernels that pass once over their data: gather, RMS norm, RoPE and softmax.
 #pragma once
 
 #include "formats.cuh"
@@ -51,23 +51,6 @@ DEVICE void rope(const RopeArgs &a, const Frame &frame) {
     if (head < a.tokens * a.heads)
         prepare_head(a.head, control_of(frame)->position + head / a.heads, a.x + at, a.head_size,
                      [&](int i, float value) { a.out[at + i] = value; });
-}
-
-// One thread per element.
-DEVICE void map(const MapArgs &a, const Frame &frame) {
-    Span span(frame);
-    u32 at = blockIdx.x * blockDim.x + threadIdx.x;
-    if (at < a.count) {
-        float x = a.a[at], y = a.b ? a.b[a.period == a.count ? at : at % a.period] : 0;
-        switch ((MapFunction)a.function) {
-        case MAP_COPY: break;
-        case MAP_SILU: x = silu(x); break;
-        case MAP_SWIGLU: x = silu(x) * y; break;
-        case MAP_MUL: x *= y; break;
-        case MAP_ADD: x += y; break;
-        }
-        a.out[at] = x;
-    }
 }
 
 DEVICE void read_memory(const ReadArgs &a, const Frame &frame) {
