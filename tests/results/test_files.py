@@ -41,6 +41,19 @@ def test_results_come_back_as_they_were_saved_or_as_a_spreadsheet_saved_them(res
     assert meta["format_version"] == 1 and {"hardware", "models", "versions", "method"} <= set(meta)
 
 
+def test_a_folder_of_format_version_1_opens_with_its_values(tmp_path):
+    old = wb.Results.load(DATA / "results-v1")
+    sizes = {"runs": 6, "ops": 130, "transfers": 6, "memory": 196, "experts": 96, "samples": 20, "records": 162}
+    assert {name: len(old.tables[name]) for name in sizes} == sizes
+    assert list(old.runs["status"]) == ["ok", "ok", "skipped"] * 2
+    mixed = old.select(placement="--n-cpu-moe 1", phase="decode")
+    run = mixed.runs.iloc[0]
+    assert (run["tokens_per_s"], run["depth"], run["h2d_bytes"], run["random_weights"]) == (3244.361, 8, 8192, True)
+    assert run["flags"].startswith("-ngl all -ot 'blk") and mixed.vram()["vram_peak_bytes"][0] == 9994132
+    assert set(wb.compare(old, old).runs["ratio"]) == {1}
+    assert_same(wb.Results.load(old.save(tmp_path)), old)
+
+
 def test_the_four_main_tables_are_enough(tmp_path):
     saved = quick_bench(prompt=0)
     saved.save(tmp_path)
