@@ -28,7 +28,7 @@ COLUMNS = {
     ],
     "ops": [
         "run_id", "op", "device", "layer", "tensor", "dtype", "calls", "total_us", "exposed_us", "bytes",
-        "gb_per_s", "role", "flops", "below_resolution", "residency", "gpu_hits", "cpu_fallbacks", "reason",
+        "gb_per_s", "role", "flops", "below_resolution", "residency", "gpu_hits", "cpu_fallbacks", "reason", "impl",
     ],
     "transfers": ["run_id", "direction", "kind", "layer", "count", "bytes", "total_us", "exposed_us", "gb_per_s"],
     "memory": ["run_id", "device", "kind", "layer", "name", "bytes"],
@@ -40,7 +40,7 @@ COLUMNS = {
 _TEXT = {
     "run_id", "model", "placement", "phase", "kv_type", "mode", "status", "reason", "engine", "machine",
     "fingerprint", "depth_fill", "gpu_throttle", "warnings", "text", "op", "device", "tensor", "dtype", "role",
-    "direction", "kind", "name", "category", "track", "flags", "bottleneck", "residency",
+    "direction", "kind", "name", "category", "track", "flags", "bottleneck", "residency", "impl",
 }  # fmt: skip
 _BOOLEAN = {"random_weights", "cold", "below_resolution"}
 _INTEGER = {
