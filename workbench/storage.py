@@ -1,8 +1,11 @@
 """The cache folder, and writes that appear whole or not at all."""
 
+import fcntl
+import glob
 import os
+import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -29,7 +32,8 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` if the block succeeds."""
-    partial = path.with_name(f".{path.name}.partial")
+    # A name of its own: a compiler whose parent was killed goes on writing to the one it was given.
+    partial = path.parent / f".{path.name}.{secrets.token_hex(4)}.partial"
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -41,14 +45,40 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
+def remove_partials(folder: Path, *patterns: str) -> None:
+    """Delete what killed processes were writing in place of these files. The caller must hold their lock."""
+    for pattern in patterns:
+        for partial in folder.glob(f".{pattern}.*partial"):
+            with suppress(OSError):
+                partial.unlink()
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Make `folder`, and refuse any other writer until the block ends or the process dies."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise WorkbenchError(f"another benchmark is writing to {folder}; choose another folder") from None
+        yield
+    finally:
+        os.close(handle)
+
+
 def cached(relative: str, build: Callable[[Path], None]) -> Path:
     """The cache entry `relative`, written by `build` if absent. Processes take turns."""
     path = cache_dir() / relative
-    if not path.exists():
+    if not os.path.exists(path):
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_name(f".{path.name}.lock")):
                 if not path.exists():
+                    remove_partials(path.parent, glob.escape(path.name))
                     with replacing(path) as partial:
                         build(partial)
     return path

@@ -1,6 +1,8 @@
 import csv
+import itertools
 import json
 import re
+import shutil
 
 import pandas as pd
 import pytest
@@ -75,13 +77,30 @@ def test_other_results_are_not_overwritten_unasked(tmp_path):
 
 def test_text_from_a_model_is_no_formula_and_comes_back_whole(tmp_path):
     results = quick_bench()
-    results.runs = results.runs.assign(model="=cmd|x", text=["'@a\r", " +1\n\n,"])
+    hostile = {"model": "=cmd|x", "placement": "-ngl 3", "text": ["'@a\r;=1;'-", " +1\n\n,"], "own_note": "@a"}
+    results.runs, results.ops = results.runs.assign(**hostile), results.ops.assign(dtype="\t=1", role="#NAME?")
     results.save(tmp_path)
     assert list(pd.read_csv(tmp_path / "runs.csv")["model"]) == ["'=cmd|x"] * 2
-    assert (
-        wb.Results.load(tmp_path).runs[["model", "text"]].values.tolist()
-        == results.runs[["model", "text"]].values.tolist()
-    )
+    for name, delimiter in itertools.product(["runs.csv", "ops.csv"], ",;"):
+        with (tmp_path / name).open(newline="", encoding="utf-8") as file:
+            cells = [cell for row in csv.reader(file, delimiter=delimiter) for cell in row]
+        assert not [cell for cell in cells if re.match(r"\s*([=+@]|-\D)", cell)]
+    assert wb.Results.load(tmp_path).runs[[*hostile]].values.tolist() == results.runs[[*hostile]].values.tolist()
+
+
+def test_a_count_that_a_spreadsheet_rounded_is_named(tmp_path):
+    path = shutil.copytree(DATA / "results-v1", tmp_path / "copy") / "runs.csv"
+    path.write_bytes(path.read_bytes().replace(b",9994132,", b",9.99413E+06,"))
+    with pytest.warns(wb.WorkbenchWarning, match="runs.csv: a spreadsheet rounded vram_peak_bytes"):
+        wb.Results.load(path)
+
+
+def test_files_of_the_same_names_are_not_overwritten_unasked(tmp_path):
+    (tmp_path / "ops.csv").write_text("mine")
+    for write in (wb.Results.load(DATA / "results-v1").save, lambda folder: quick_bench(out=folder)):
+        with pytest.raises(wb.WorkbenchError, match="ops.csv that would be lost"):
+            write(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from ..units import parse_size, round_up
 _TEXT = Path(__file__).with_name("text.txt")
 DEPTH_FILLS = ("random", "prefill")
 Counts = int | Iterable[int]
+_encoded: WeakKeyDictionary[Model, list[int]] = WeakKeyDictionary()  # _TEXT, in each model's tokens
 
 
 @dataclass(frozen=True)
@@ -95,11 +97,14 @@ class Case:
 def _tokens(model: Model, count: int) -> list[int]:
     """Real text, repeated as needed, because routing depends on it. Without a real tokenizer, seeded random ids."""
     size = model.config.vocab_size
-    if not model.is_random:
-        with suppress(WorkbenchError):
-            if (ids := model.tokenizer.encode(_TEXT.read_text("utf-8"))) and max(ids) < size:
-                return np.resize(ids, count).tolist()
-    return np.random.default_rng(0).integers(0, size, count).tolist()
+    if model not in _encoded:
+        ids = []
+        if model.has_tokenizer and not model.is_random:
+            with suppress(WorkbenchError):
+                ids = model.tokenizer.encode(_TEXT.read_text("utf-8"))
+        _encoded[model] = ids if max(ids, default=0) < size else []
+    ids = _encoded[model]
+    return (np.resize(ids, count) if ids else np.random.default_rng(0).integers(0, size, count)).tolist()
 
 
 def _routes_by_text(model: Model) -> bool:

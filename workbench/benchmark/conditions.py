@@ -13,6 +13,7 @@ from ..device_names import CPU
 from ..errors import WorkbenchError
 from ..version import __version__
 
+GPU_JOINER = " + "  # in a machine's name
 NOISY_PCT = 5.0
 DIVERGENT_NMSE = 0.05
 _BUSY_CORES = 0.5
@@ -27,7 +28,7 @@ def describe_machine(gpus: list[str]) -> tuple[str, dict[str, Any]]:
             hardware[device] = get_backend(device).describe()
     cpu = hardware[CPU]
     names = [hardware[device]["name"] for device in gpus if device in hardware]
-    return " + ".join([*names, f"{cpu['name']}, {cpu['usable_cores']} cores"]), hardware
+    return GPU_JOINER.join([*names, f"{cpu['name']}, {cpu['usable_cores']} cores"]), hardware
 
 
 def versions() -> dict[str, str]:

@@ -2,23 +2,20 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import date
 from pathlib import Path
 from typing import Any
-
-import pandas as pd
 
 from ..device_names import CPU
 from ..errors import WorkbenchError, WorkbenchWarning, whole_number
 from ..placement import Placement
 from ..progress import Advance, notice, progress_bar
 from ..results import Results
-from ..results.folder import holds_results
-from ..results.schema import CASE, conform
 from ..sources import Source
 from .cases import Case, Counts, make_cases
 from .conditions import describe_machine, versions
+from .journal import open_journal
 from .own_trial import OwnTrial, Shared
 from .peer_trial import PeerTrial, find_llama_bench
 from .trial import ROUNDS, Effort, Trial
@@ -75,19 +72,13 @@ def bench(
     groups = _trials(cases, effort, peer, machine)
 
     folder = None if out is None else Path(out).expanduser()
-    parts = [Results(meta=meta)]
-    if folder:
-        parts.insert(0, _resume(folder, groups))
-        Results.concat(parts).save(folder)  # a folder that cannot be written is found out now
-    with progress_bar(ROUNDS * sum(map(len, groups)), progress) as advance:
-        for index, trials in enumerate(groups):
-            _measure_in_turns(trials, advance)
-            parts += [Results(trial.finish()) for trial in trials]
-            groups[index] = []  # frees the profiles and the snapshot
-            if folder and trials:
-                parts = [Results.concat(parts)]
-                parts[0].save(folder)
-    return Results.concat(parts)
+    with open_journal(folder, [trial for trials in groups for trial in trials], meta) as journal:
+        groups = [list(filter(journal.awaits, trials)) for trials in reversed(groups)]
+        with progress_bar(ROUNDS * sum(map(len, groups)), progress) as advance:
+            while groups:  # a group that is done frees its profiles and its snapshot
+                for trial in _measure_in_turns(groups.pop(), advance):
+                    journal.add(trial)
+        return journal.save()
 
 
 def describe(cases: list[Case]) -> tuple[str, dict[str, Any]]:
@@ -123,29 +114,8 @@ def _trials(cases: list[Case], effort: Effort, peer: str | None, machine: str) -
     return [trials for _, trials in groups.values()]
 
 
-def _case_keys(runs: pd.DataFrame) -> list[tuple[str, ...]]:
-    return [tuple(map(str, row)) for row in runs[CASE].astype(object).itertuples(index=False)]
-
-
-def _resume(folder: Path, groups: list[list[Trial]]) -> Results:
-    """What the folder holds, less the failures to be tried again. Its finished cases leave `groups`."""
-    if not holds_results(folder):
-        return Results()
-    earlier = Results.load(folder)
-    held = list(zip(_case_keys(earlier.runs), earlier.runs["run_id"], earlier.runs["status"] == "ok", strict=True))
-    done = {key for key, _, ok in held if ok}
-    asked: set[tuple[str, ...]] = set()
-    for trials in groups:
-        keys = _case_keys(conform("runs", pd.DataFrame([trial.run for trial in trials])))
-        asked.update(keys)
-        trials[:] = [trial for trial, key in zip(trials, keys, strict=True) if key not in done]
-    if reused := len(asked & done):
-        notice(f"{folder} already holds {reused} of these {len(asked)} runs; they are kept, not measured again")
-    return earlier.select(run_id=[run_id for key, run_id, ok in held if ok or key not in asked])
-
-
-def _measure_in_turns(trials: list[Trial], advance: Advance) -> None:
-    """Each round visits every trial, so a drift in the machine's speed touches them all alike."""
+def _measure_in_turns(trials: list[Trial], advance: Advance) -> Iterator[Trial]:
+    """Yield each trial as it ends. Each round visits them all, so a drift in the machine's speed touches all alike."""
     while active := [trial for trial in trials if trial.repeats_wanted()]:
         for trial in active:
             title = f"{trial.run['engine']}, {trial.case} (round {trial.rounds + 1})".removeprefix("workbench, ")
@@ -153,3 +123,5 @@ def _measure_in_turns(trials: list[Trial], advance: Advance) -> None:
             trial.visit()
             left = max(ROUNDS - trial.rounds + 1, 0)
             advance(title, min(left, 1) if trial.repeats_wanted() else left)
+            if not trial.repeats_wanted():
+                yield trial

@@ -71,7 +71,8 @@ class Trial(ABC):
         """One round. A failure becomes the run's status."""
         started = time.perf_counter()
         try:
-            self.case.check()
+            if self.rounds == 0:
+                self.case.check()
             self._repeats += [(self.rounds, steps) for steps in self.measure(self.repeats_wanted())]
         except (WorkbenchError, MemoryError, RuntimeError) as error:  # CUDA's errors are RuntimeErrors
             self.run |= failure_columns(error)

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import sys
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -46,12 +45,13 @@ def bench(
     ] = None,
 ) -> None:
     """Measure tokens/s, time per op, transfers and VRAM for each placement."""
+    from ..benchmark.journal import dated_name
     from ..results.formatting import printable
     from .printing import sections
 
     sweeps = o.counts(prompt=prompt, tokens=tokens, depth=depth, batch=batch, threads=threads)
     placements = [wb.Placement.parse(text) for text in placement] if placement else None
-    folder = out or Path("data", "runs", f"{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
+    folder = out or Path("data", "runs", dated_name())
     results = wb.bench(
         o.load_models(model), placements, context=context, vram=vram, repeats=repeats, mode=mode,
         time_limit=time_limit, depth_fill=depth_fill, cold=cold, llama_bench=llama_bench, out=folder, **sweeps,

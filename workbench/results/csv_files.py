@@ -5,27 +5,38 @@ import csv
 import io
 import math
 import re
+import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ..errors import WorkbenchError
+from ..errors import WorkbenchError, WorkbenchWarning
 from ..storage import replacing
 
-# These hold text from model files. An apostrophe in front keeps a spreadsheet from running it as a formula.
-_FOREIGN_TEXT = ("model", "tensor", "name", "reason", "warnings", "text")
-_RISKY = r"'*\s*[=+\-@]"
+# An apostrophe in front keeps a spreadsheet from running text as a formula, be it a model's or "-ngl 16".
+# Where the list separator is a semicolon, a cell starts after each of those too.
+_RISKY = r"(?='*\s*[=+\-@])"
+_TO_GUARD, _GUARDED = re.compile(f"(^|;){_RISKY}"), re.compile(f"(^|;)'{_RISKY}")
+_ROUNDED = re.compile(r"\d[.,]?(\d*)E\+(\d+)")  # as a spreadsheet shows a long number
 _LINES_BEFORE_HEADER = 50
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
+def table_bytes(frame: pd.DataFrame, header: bool = True) -> bytes:
+    def guard(cell: Any) -> Any:
+        return _TO_GUARD.sub(r"\1'", cell) if isinstance(cell, str) else cell
+
+    texts = {name: frame[name].map(guard) for name in frame if not pd.api.types.is_numeric_dtype(frame[name])}
+    # With both characters as the line ending, a cell holding either is quoted.
+    text = frame.assign(**texts).to_csv(index=False, header=header, lineterminator="\r\n")
+    return text.encode(errors="backslashreplace")
+
+
 def write_table(frame: pd.DataFrame, path: Path) -> None:
-    quoted = {n: frame[n].str.replace(f"^({_RISKY})", r"'\1", regex=True) for n in _FOREIGN_TEXT if n in frame}
     with replacing(path) as partial:
-        # With both characters as the line ending, a cell holding either is quoted.
-        frame.assign(**quoted).to_csv(partial, index=False, lineterminator="\r\n")
+        partial.write_bytes(table_bytes(frame))
 
 
 def read_text(path: Path) -> str:
@@ -41,13 +52,24 @@ def read_text(path: Path) -> str:
         return data.decode("cp1252", errors="replace")
 
 
-def read_table(path: Path, required: Collection[str], type_of: Callable[[str], type | None]) -> pd.DataFrame:
-    """Find the header by its `required` columns. A column whose type is None is read as pandas sees fit."""
+def read_table(
+    path: Path,
+    required: Collection[str],
+    type_of: Callable[[str], type | None],
+    is_leftover: Callable[[str], bool] = lambda line: False,
+) -> pd.DataFrame:
+    """Find the header by its `required` columns. A column whose type is None is read as pandas sees fit.
+
+    A last line that was never ended is dropped if it `is_leftover`.
+    """
     lines = io.StringIO(read_text(path), newline="").readlines()
+    if len(lines) > 1 and not lines[-1].endswith(("\r", "\n")) and is_leftover(lines[-1]):
+        lines.pop()
     start, delimiter, names = _find_header(path, lines, required)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, strict=True)
     columns: dict[str, list[Any]] = {name: [] for name in names if name}
     types = [type_of(name) for name in names]
+    rounded: dict[str, str] = {}
     try:
         for cells in reader:
             if not "".join(cells).strip() or (cells[0].strip().lower() == names[0] and _names(cells) == names):
@@ -57,8 +79,13 @@ def read_table(path: Path, required: Collection[str], type_of: Callable[[str], t
             for name, kind, cell in zip(names, types, cells, strict=False):
                 if name:
                     columns[name].append(_parse(name, kind, cell, decimal_comma=delimiter != ","))
+                if kind is int and (short := _ROUNDED.fullmatch(cell)) and len(short[1]) < int(short[2]):
+                    rounded.setdefault(name, cell)
     except (ValueError, csv.Error) as error:
         raise WorkbenchError(f"{path}, line {start + 1 + reader.line_num}: {error}") from None
+    for name, cell in rounded.items():
+        message = f"{path}: a spreadsheet rounded {name}, as in {cell}; format that column as a number before saving"
+        warnings.warn(message, WorkbenchWarning, stacklevel=2)
     return pd.DataFrame(columns)
 
 
@@ -79,12 +106,15 @@ def _find_header(path: Path, lines: list[str], required: Collection[str]) -> tup
     raise WorkbenchError(f"{path}: no header row has the column{'s' * (len(missing) > 1)} {', '.join(sorted(missing))}")
 
 
+def _unguarded(cell: str) -> str:
+    return _GUARDED.sub(r"\1", cell) if "'" in cell else cell
+
+
 def _parse(name: str, kind: type | None, cell: str, decimal_comma: bool) -> Any:
     if kind is str:
-        if name in _FOREIGN_TEXT:
-            cell = cell[1:] if re.match(f"'{_RISKY}", cell) else cell
-        elif cell.strip() == "#NAME?":
-            raise ValueError(f"{name} is #NAME?: a spreadsheet took it for a formula; import that column as text")
+        if name in ("placement", "flags") and re.fullmatch(r"#[A-Z]+[?!]|Err:\d+", cell.strip()):
+            raise ValueError(f"{name} is {cell}: a spreadsheet took it for a formula; import that column as text")
+        cell = _unguarded(cell)
         return cell if name == "text" else cell.strip().removeprefix("=" * (name == "placement"))
     text = cell.strip()
     if text.lower() in ("", "na", "n/a", "nan", "null", "<na>"):
@@ -100,7 +130,7 @@ def _parse(name: str, kind: type | None, cell: str, decimal_comma: bool) -> Any:
         number = int(text) if text.isdecimal() else float(text.replace(",", ".") if decimal_comma else text)
     except ValueError:
         if kind is None:
-            return cell
+            return _unguarded(cell)
         raise ValueError(f"{name} is {cell!r}, where a plain number is expected") from None
     if kind is int and not (math.isfinite(number) and number == int(number) and abs(number) < 2**63):
         raise ValueError(f"{name} is {cell!r}, where a whole number is expected")

@@ -7,14 +7,16 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pandas as pd
 
 from ..display import list_html
 from ..errors import WorkbenchError
 from ..profile.chrome_trace import write_chrome_trace
+from ..storage import sole_writer
 from . import analysis
-from .folder import holds_results, read_folder, read_runs, write_folder
+from .folder import read_folder, refuse_to_lose, write_folder
 from .formatting import printable, table_html, table_text
 from .llama_bench import read_llama_bench
 from .schema import COLUMNS, FORMAT_VERSION, conform
@@ -46,7 +48,7 @@ class Results:
 
     @classmethod
     def _load_one(cls, path: Path) -> Results:
-        if not path.exists():
+        if not os.path.exists(path):
             raise WorkbenchError(f"{path}: no such file or folder")
         if path.is_dir() or path.name in ("runs.csv", "meta.json"):
             return cls(*read_folder(path if path.is_dir() else path.parent))
@@ -66,17 +68,16 @@ class Results:
                 if len(rows := table[table["run_id"].isin(fresh)]):
                     pieces[name].append(rows)
             for key, value in part.meta.items():
-                meta[key] = {**meta.get(key, {}), **value} if isinstance(value, dict) else value
+                meta[key] = meta[key] | value if type(value) is type(meta.get(key)) is dict else value
         return cls({name: pd.concat(tables) for name, tables in pieces.items() if tables}, meta)
 
     def save(self, folder: PathLike, overwrite: bool = False) -> Path:
         """Write the tables as CSV. Without `overwrite`, a folder that would lose a measured run is refused."""
         path = Path(folder).expanduser()
-        if holds_results(path) and not overwrite:
-            before = read_runs(path)
-            if lost := set(before["run_id"][before["status"] == "ok"]) - set(self.runs["run_id"]):
-                raise WorkbenchError(f"{path} holds {len(lost)} other runs; choose another folder, or overwrite=True")
-        write_folder(path, self.tables, self.meta)
+        with sole_writer(path):
+            if not overwrite:
+                refuse_to_lose(path, self.runs["run_id"])
+            write_folder(path, self.tables, self.meta)
         return path
 
     def select(self, **wanted: Any) -> Results:
@@ -118,7 +119,7 @@ class Results:
     def export_traces(self, folder: PathLike) -> list[Path]:
         """Write each run's median token as RUN_ID.json, a Chrome trace that ui.perfetto.dev opens."""
         runs = self.records.groupby("run_id", sort=False)
-        return [write_chrome_trace(records, Path(folder) / f"{run_id}.json") for run_id, records in runs]
+        return [write_chrome_trace(records, Path(folder, f"{quote(run_id, safe='')}.json")) for run_id, records in runs]
 
     def report(self, path: PathLike) -> Path:
         """Write one HTML file with the tables and plots."""
