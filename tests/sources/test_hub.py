@@ -23,6 +23,9 @@ COMMIT = "0" * 40
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.requests += 1
+        if self.server.hangs_up:
+            return
         repos, path = self.server.repos, self.path.partition("?")[0]
         listing, download = (
             re.fullmatch(r"/api/models/(.+)/tree/main", path),
@@ -42,7 +45,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body or b"")))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body or b"")
+            self.wfile.write((body or b"")[: self.server.cut_at if download else None])
 
     do_HEAD = do_GET
 
@@ -53,13 +56,16 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.repos = {}
+    server.repos, server.requests, server.hangs_up, server.cut_at = {}, 0, False, None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     api = huggingface_hub.HfApi(endpoint=endpoint, token=False)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", api.list_repo_files)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", api.hf_hub_download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
     server.go_offline = lambda: monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     yield server
@@ -86,6 +92,30 @@ def test_offline_the_default_model_is_random_and_says_so(hub, capsys):
     hub.go_offline()
     assert wb.load_default().name == OFFLINE_MODEL
     assert "Offline" in capsys.readouterr().err
+
+
+def test_a_hub_that_does_not_answer_is_asked_once(hub):
+    hub.repos["a/b"] = {"m.gguf": (DATA / "llama.gguf").read_bytes()}
+    held = wb.load("hf:a/b").path
+    hub.hangs_up, hub.requests = True, 0
+    assert wb.load("hf:a/b").path == wb.load("hf:a/b/m.gguf").path == held
+    for source in ("hf:a/c", "hf:a/b/other.gguf"):
+        with pytest.raises(HubUnreachableError, match="not in the cache"):
+            wb.load(source)
+    assert hub.requests == 4
+    assert wb.load(held.parents[2]).fingerprint == wb.load(held.resolve()).fingerprint  # the repository; the blob
+
+
+def test_half_a_download_is_never_taken_for_the_model(hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's attempts
+    hub.repos["a/b"], hub.cut_at = {"m.gguf": (DATA / "llama.gguf").read_bytes()}, 0
+    with pytest.raises(wb.ModelError, match="cannot fetch hf:a/b/m.gguf"):
+        wb.load("hf:a/b")
+    hub.hangs_up = True
+    with pytest.raises(HubUnreachableError):
+        wb.load("hf:a/b")
+    hub.hangs_up, hub.cut_at = False, None
+    assert wb.load("hf:a/b").path.read_bytes() == hub.repos["a/b"]["m.gguf"]
 
 
 NAMES = {

@@ -1,5 +1,6 @@
 """`hf:OWNER/REPO[/FILE or :QUANT]`: models on the Hugging Face hub."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from .safetensors_import import IMPORT_TYPES, check_importable, import_safetenso
 
 _SPEC = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+)|:(?P<quant>[\w-]+))?")
 _PREFERRED = ("Q4_K_M", "Q8_0")
+_ANSWER_SECONDS = 8
 _SIDE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 
 
@@ -28,21 +30,22 @@ def hub_model_file(spec: str) -> Path:
         raise ModelError(f"cannot read 'hf:{spec}'; write hf:OWNER/REPO, then perhaps /FILE or :QUANT")
     repo, quant = match["repo"], (match["quant"] or "").upper()
     if match["file"]:
-        return _download_shards(repo, match["file"])
+        return _download_shards(repo, match["file"], _why_offline())
     dtype = quant or IMPORT_TYPES[0]
     imported = f"imported/{repo}-{dtype}.gguf"
-    if (cache_dir() / imported).exists():
+    if os.path.exists(cache_dir() / imported):
         return cache_dir() / imported
-    files = _list_files(repo)
+    offline = _why_offline()
+    files = _held_files(repo, offline) if offline else _list_files(repo)
     if models := first_shards(files):
-        return _download_shards(repo, _choose(repo, models, quant))
+        return _download_shards(repo, _choose(repo, models, quant), offline)
     weights = [name for name in files if re.fullmatch(r"model[\w-]*\.safetensors", name)]
     if not weights or not {"config.json", "tokenizer.json"} <= set(files):
         raise ModelError(f"hf:{repo} holds neither a GGUF file nor safetensors with config and tokenizer JSON")
     if dtype not in IMPORT_TYPES:
         raise ModelError(f"hf:{repo} holds safetensors, which import as {', '.join(IMPORT_TYPES)}; not {dtype}")
-    check_importable(_download(repo, "config.json"))  # before the large download
-    paths = {name: _download(repo, name) for name in [*_SIDE_FILES, *weights] if name in files}
+    check_importable(_download(repo, "config.json", offline))  # before the large download
+    paths = {name: _download(repo, name, offline) for name in [*_SIDE_FILES, *weights] if name in files}
     return cached(imported, lambda path: import_safetensors(paths, path, repo, dtype))
 
 
@@ -56,27 +59,40 @@ def _choose(repo: str, models: list[str], quant: str) -> str:
     raise ModelError(f"hf:{repo} {problem}; add /FILE or :QUANT to choose from {', '.join(models)}")
 
 
+def _why_offline() -> str:
+    """Empty if the hub answers at all. It is asked once: the client's own calls retry for half a minute."""
+    try:
+        hub.get_session().head(hub.constants.ENDPOINT, timeout=_ANSWER_SECONDS)
+    except Exception as error:  # the client's HTTP library, and so its errors, vary with its version
+        return str(error) or type(error).__name__
+    return ""
+
+
 def _list_files(repo: str) -> list[str]:
-    """The repository's files, or offline those already downloaded."""
     try:
         with _hub_errors(repo):
             return list(hub.list_repo_files(repo))
-    except HubUnreachableError:
-        snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-        held = ["/".join(path.relative_to(snapshots).parts[1:]) for path in snapshots.rglob("*.*")]
-        if not any(name.endswith((".gguf", ".safetensors")) for name in held):
-            raise
-        return held
+    except HubUnreachableError as error:
+        return _held_files(repo, str(error.__cause__))
 
 
-def _download_shards(repo: str, name: str) -> Path:
-    paths = [_download(repo, shard) for shard in shard_names(name)]
+def _held_files(repo: str, offline: str) -> list[str]:
+    """Those already downloaded."""
+    snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    held = ["/".join(path.relative_to(snapshots).parts[1:]) for path in snapshots.rglob("*.*")]
+    if not any(name.endswith((".gguf", ".safetensors")) for name in held):
+        raise HubUnreachableError(f"hf:{repo} is not in the cache, and the hub cannot be reached ({offline})")
+    return held
+
+
+def _download_shards(repo: str, name: str, offline: str) -> Path:
+    paths = [_download(repo, shard, offline) for shard in shard_names(name)]
     return paths[0]
 
 
-def _download(repo: str, name: str) -> Path:
+def _download(repo: str, name: str, offline: str) -> Path:
     with _hub_errors(f"{repo}/{name}"):
-        return Path(hub.hf_hub_download(repo, name))
+        return Path(hub.hf_hub_download(repo, name, local_files_only=bool(offline)))
 
 
 @contextmanager
