@@ -11,11 +11,13 @@ from html import escape
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from .display import printable, printable_lines
+
 Advance = Callable[[str, float], None]
 
 
 def notice(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable_lines(text), file=sys.stderr, flush=True)
 
 
 def progress_bar(total: float, enabled: bool = True) -> AbstractContextManager[Advance]:
@@ -33,7 +35,7 @@ def _terminal_bar(total: float, console: Console) -> Iterator[Advance]:
     columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("", total=total)
-        yield lambda description, amount: bar.update(task, description=description, advance=amount, refresh=True)
+        yield lambda text, amount: bar.update(task, description=printable(text), advance=amount, refresh=True)
 
 
 @contextmanager

@@ -6,18 +6,18 @@ from .errors import WorkbenchError, whole_number
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?b?|b)?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,19}(?:\.\d*|,\d\d?)?|\.\d+)\s*(?:([kmgt])i?b?|b)?", re.IGNORECASE)
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes in `8GiB`, `8 GB`, `7.5g` or a plain count. Units are binary, as on a graphics card's box."""
+    """Bytes in `8GiB`, `8 GB`, `7.5g`, `7,5G` or a plain count. Units are binary, as on a graphics card's box."""
     if not isinstance(size, str):
         return whole_number("a size in bytes", size, least=0, most=2**62)
     match = _SIZE.fullmatch(size.strip())
     if not match:
         raise WorkbenchError(f"cannot read {size!r} as a size; write it like 8GiB, 7.5G or 512MiB")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-    return int(float(match[1]) * 1024**power)
+    return int(float(match[1].replace(",", ".")) * 1024**power)
 
 
 def format_size(nbytes: float) -> str:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 import workbench as wb
 from workbench.sources.writer import PlannedTensor, write_gguf
 
-from ..support import DATA, rewrite, tool
+from ..support import DATA, quick_bench, rewrite, tool
 
 
 @pytest.fixture
@@ -61,12 +62,41 @@ def test_ordinary_paths(whole, tmp_path, monkeypatch):
     (tmp_path / "mes modèles").mkdir()
     (tmp_path / "blob").write_bytes(whole.path.read_bytes())
     (tmp_path / "mes modèles" / "été.gguf").symlink_to(tmp_path / "blob")
+    (tmp_path / "mes modèles" / "._été.gguf").write_text("what macOS leaves")
     for source in ("~/blob", "~/mes modèles", "~/mes modèles/été.gguf"):
         assert wb.load(source).fingerprint == whole.fingerprint
+    in_latin_1 = tmp_path / os.fsdecode(b"\xe9t\xe9.gguf")
+    in_latin_1.symlink_to(tmp_path / "blob")
+    saved = quick_bench(in_latin_1, prompt=0, repeats=1, out="~/mes résultats")
+    assert wb.Results.load("~/mes résultats").title == saved.title
+
+
+def test_a_file_that_is_downloaded_again_under_an_open_model_is_refused(whole, tmp_path):
+    model = wb.load(rewrite(whole, tmp_path / "m.gguf"))
+    model.path.write_bytes(b"GGUF")
+    for use in (logits, quick_bench, lambda model: model.fingerprint):
+        with pytest.raises(wb.ModelError, match="m.gguf: the file has changed"):
+            use(model)
 
 
 @pytest.mark.parametrize(
-    ("source", "cause"), [("nowhere.gguf", "No such file"), (DATA, "several models"), (7, "is a path")]
+    ("metadata", "cause"),
+    [
+        ({"llama.attention.head_count": 0}, "head_count is 0"),
+        ({"llama.embedding_length": 128}, "but the configuration implies"),
+        ({"llama.block_count": 2**31}, "block_count is 2147483648"),
+        ({"llama.block_count": 3}, "blk.2.attn_norm.weight is missing"),
+        ({"tokenizer.ggml.tokens": ["a"], "tokenizer.ggml.eos_token_id": 1}, "eos_token_id is 1"),
+    ],
+)
+def test_metadata_that_cannot_be_right_is_named(metadata, cause, whole, tmp_path):
+    with pytest.raises(wb.ModelError, match=f"m.gguf: .*{cause}"):
+        logits(rewrite(whole, tmp_path / "m.gguf", metadata))
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("nowhere.gguf", "No such file"), (DATA, "several models"), (7, "is a path"), ("x" * 300, "too long")],
 )
 def test_sources_that_are_no_model(source, cause):
     with pytest.raises(wb.ModelError, match=cause):

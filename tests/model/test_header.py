@@ -54,6 +54,8 @@ BAD_FILES = {
     "ends at byte": gguf_file(tensors=[tensor("t", [2**63, 2**63], 2**64 - 32)]),
     "empty shape": gguf_file(tensors=[tensor("t", [0, 4], 0)]),
     "9 dimensions": gguf_file(tensors=[tensor("t", [1] * 9, 0)]),
+    "keys and tensor names take": gguf_file([key(f"{n:01024}", U32, bytes(4)) for n in range(4100)]),
+    r"tensor \\x1b\[2J has": gguf_file(tensors=[tensor("\x1b[2J", [0], 0)]),
     "blocks hold 256": gguf_file(tensors=[tensor("t", [100], 0, kind=12)]),
 }
 
@@ -63,6 +65,14 @@ def test_a_bad_file_is_named_with_its_cause(cause, tmp_path):
     (tmp_path / "bad.gguf").write_bytes(BAD_FILES[cause])
     with pytest.raises(wb.ModelError, match=f"bad.gguf: .*{cause}"):
         wb.load(tmp_path / "bad.gguf")
+
+
+def test_a_long_string_stays_in_the_file_until_it_is_asked_for(tmp_path):
+    values = {"long": "x" * 5_000_000, "template": "{{ 1 / 0 }}" * 1000}
+    (tmp_path / "m.gguf").write_bytes(gguf_file([key(name, STRING, text(value)) for name, value in values.items()]))
+    metadata = wb.load(tmp_path / "m.gguf").metadata
+    assert repr(metadata["long"]) == "<5000000 bytes of text>" and str(metadata["long"]) == values["long"]
+    assert metadata["template"] == values["template"]
 
 
 def test_the_header_agrees_with_the_gguf_package():

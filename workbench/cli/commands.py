@@ -11,6 +11,7 @@ from typer import Option
 
 import workbench as wb
 
+from ..display import printable, printable_lines
 from ..progress import notice
 from . import options as o
 
@@ -46,7 +47,6 @@ def bench(
 ) -> None:
     """Measure tokens/s, time per op, transfers and VRAM for each placement."""
     from ..benchmark.journal import dated_name
-    from ..results.formatting import printable
     from .printing import sections
 
     sweeps = o.counts(prompt=prompt, tokens=tokens, depth=depth, batch=batch, threads=threads)
@@ -93,7 +93,7 @@ def generate(
         for note in where.notes(loaded):
             notice(note)
         for text in loaded.tokenizer.stream(decoder.generate_ids(ids, tokens, sampler)):
-            print(text, end="", flush=True)
+            print(printable_lines(text) if sys.stdout.isatty() else text, end="", flush=True)
     print()
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import pandas as pd
 
 from ..benchmark.own_trial import SAMPLE_PROMPT
+from ..display import printable
 from ..results import Results
 from ..results.analysis import measured
-from ..results.formatting import printable, table_text
+from ..results.formatting import table_text
 
 _STARTUP = ["load_s", "compile_s", "upload_s", "warmup_s"]
 _DISK = ["disk_bytes_per_token", "major_faults_per_token", "host_working_set_bytes"]

@@ -1,6 +1,7 @@
 """Finds a model's shards and maps them into memory."""
 
 import mmap
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,11 @@ class Shard:
     data: mmap.mmap
     header: Header
 
+    def check_unchanged(self) -> None:
+        # A file that was deleted, or replaced by renaming, is still whole behind its mapping.
+        if self.data.size() != len(self.data):
+            raise self.metadata.error("the file has changed since it was opened; load it again")
+
     @property
     def metadata(self) -> Metadata:
         return Metadata(self.header.metadata, str(self.path))
@@ -36,7 +42,7 @@ def shard_names(name: str) -> list[str]:
 
 def open_shards(path: Path) -> list[Shard]:
     """Map every shard of the model at `path`, which is any one of them or a folder with one model."""
-    named = _map(_only_model(path) if path.is_dir() else path)
+    named = _map(_only_model(path) if os.path.isdir(path) else path)
     count = named.metadata.integer("split.count", 1, least=0)
     if count <= 1:
         return [named]
@@ -45,7 +51,7 @@ def open_shards(path: Path) -> list[Shard]:
     if len(paths) != count:
         raise named.metadata.error(f"one of {count} shards, so its name must end in -NNNNN-of-{count:05d}.gguf")
     if missing := [other.name for other in paths if not other.exists()]:
-        raise named.metadata.error(f"missing shard {', '.join(missing)}")
+        raise named.metadata.error(f"missing shard {_some(missing)}")
     shards = [named if other == named.path else _map(other) for other in paths]
     total = sum(len(shard.header.tensors) for shard in shards)
     for index, shard in enumerate(shards):
@@ -72,16 +78,26 @@ def map_tensors(shards: list[Shard]) -> dict[str, Tensor]:
 
 def first_shards(names: list[str]) -> list[str]:
     """One name per language model among the files `names`."""
-    models = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
+    visible = (name for name in names if not name.startswith("."))  # macOS leaves a ._NAME beside each file
+    models = (name for name in visible if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
     return sorted({shard_names(name)[0] for name in models})
 
 
+def _some(names: list[str], most: int = 12) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def _only_model(folder: Path) -> Path:
-    models = first_shards([entry.name for entry in folder.iterdir()])
+    try:
+        names = [entry.name for entry in folder.iterdir()]
+    except OSError as error:
+        raise ModelError(f"{folder}: {error.strerror or error}") from error
+    in_hub_cache = (str(path.relative_to(folder)) for path in folder.glob("snapshots/**/*.gguf"))
+    models = first_shards(names) or first_shards([*in_hub_cache])
     if not models:
         raise ModelError(f"{folder}: this folder holds no .gguf file")
     if len(models) > 1:
-        raise ModelError(f"{folder}: this folder holds several models; name one of {', '.join(models)}")
+        raise ModelError(f"{folder}: this folder holds several models; name one of {_some(models)}")
     return folder / models[0]
 
 

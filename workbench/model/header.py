@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
+from ..display import printable
 from ..errors import ModelError
 
-MAX_HEADER_BYTES = 128 * 2**20
+MAX_HEADER_BYTES = 64 * 2**20
 MAX_KEYS = 16_384
 MAX_TENSORS = 65_536
 MAX_STRINGS = 2_000_000  # over all arrays; the largest vocabularies hold 0.8 million with their merges
 MAX_NAME_BYTES = 1024
-MAX_TEXT_BYTES = 32 * 2**20
+MAX_NAMES_BYTES = 4 * 2**20  # of all keys and tensor names
+MAX_TEXT_BYTES = 48 * 2**20  # some files hold their whole tokenizer.json
 MAX_DIMENSIONS = 4
 DEFAULT_ALIGNMENT = 32
 
@@ -28,6 +30,7 @@ _SCALAR_CODES = {
     GGUFValueType.FLOAT64: "<d", GGUFValueType.BOOL: "<?",
 }  # fmt: skip
 _LENGTH = struct.Struct("<Q")
+_DECODED_BYTES, _SHORT_TEXT_BYTES = 4 * 2**20, 128  # beyond the first in all, only short values become a str
 
 Bytes = bytes | mmap.mmap
 
@@ -52,7 +55,23 @@ class StringArray:
         return f"<{self._count} strings>"
 
 
-@dataclass(frozen=True)
+class LongText:
+    """A string that is left in the file until `str` is called on it: decoded, it can take four times the room."""
+
+    def __init__(self, data: Bytes, start: int, end: int) -> None:
+        self._data, self._start, self._end = data, start, end
+
+    def __str__(self) -> str:
+        return self._data[self._start : self._end].decode(errors="replace")
+
+    def __len__(self) -> int:
+        return self._end - self._start
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} bytes of text>"
+
+
+@dataclass(frozen=True, slots=True)
 class TensorEntry:
     name: str
     dtype: str
@@ -77,24 +96,25 @@ class _Parser:
     def __init__(self, data: Bytes, name: str) -> None:
         self.data, self.name = data, name
         self.at = 0
-        self.strings_left = MAX_STRINGS
+        self.strings_left, self.name_bytes_left = MAX_STRINGS, MAX_NAMES_BYTES
+        self.decoded_bytes_left = _DECODED_BYTES
 
     def error(self, cause: str) -> ModelError:
-        return ModelError(f"{self.name}: {cause}")
+        return ModelError(printable(f"{self.name}: {cause}"))
 
     def parse(self) -> Header:
         self.signature()
         tensor_count = self.count("the number of tensors", MAX_TENSORS)
         metadata: dict[str, Any] = {}
         for _ in range(self.count("the number of metadata keys", MAX_KEYS)):
-            key = self.text("a metadata key", MAX_NAME_BYTES)
+            key = self.identifier("a metadata key")
             if key in metadata:
                 raise self.error(f"duplicate metadata key {key!r}")
             metadata[key] = self.value(key)
         table = [self.tensor_row() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 8 or alignment & (alignment - 1):
-            raise self.error(f"bad alignment {alignment!r}: it must be a power of two, 8 or more")
+            raise self.error(f"bad alignment {alignment!r:.40}: it must be a power of two, 8 or more")
         return Header(metadata, self.locate(table, alignment), self.at)
 
     def signature(self) -> None:
@@ -129,14 +149,25 @@ class _Parser:
             raise self.error(f"{what} is {count}, over the limit of {limit}")
         return count
 
-    def text(self, what: str, limit: int) -> str:
+    def text(self, what: str, limit: int) -> LongText:
         start = self.take(self.count(f"the length of {what}", limit), what)
-        return self.data[start : self.at].decode(errors="replace")
+        return LongText(self.data, start, self.at)
+
+    def identifier(self, what: str) -> str:
+        text = self.text(what, MAX_NAME_BYTES)
+        self.name_bytes_left -= len(text)
+        if self.name_bytes_left < 0:
+            raise self.error(f"the keys and tensor names take more than the limit of {MAX_NAMES_BYTES} bytes")
+        return str(text)
 
     def value(self, key: str) -> Any:
         kind = self.number("<I", key)
         if kind == GGUFValueType.STRING:
-            return self.text(key, MAX_TEXT_BYTES)
+            text = self.text(key, MAX_TEXT_BYTES)
+            if len(text) > max(self.decoded_bytes_left, _SHORT_TEXT_BYTES):
+                return text
+            self.decoded_bytes_left -= len(text)
+            return str(text)
         if kind != GGUFValueType.ARRAY:
             return self.number(self.scalar_code(kind, key), key)
         kind = self.number("<I", key)
@@ -165,7 +196,7 @@ class _Parser:
         return StringArray(data, self.take(end - self.at, key), count)
 
     def tensor_row(self) -> tuple[int, str, int, tuple[int, ...]]:
-        name = self.text("a tensor name", MAX_NAME_BYTES)
+        name = self.identifier("a tensor name")
         what = f"the entry of tensor {name}"
         rank = self.number("<I", what)
         if not 1 <= rank <= MAX_DIMENSIONS:

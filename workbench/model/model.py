@@ -6,14 +6,15 @@ from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
-from ..display import facts_html
-from ..tokenizer import Tokenizer, read_tokenizer
+from ..display import facts_html, printable
+from ..tokenizer import Tokenizer, check_special_ids, read_tokenizer
 from ..units import format_size
 from .config import Config, read_config
 from .files import SHARD_NAME, map_tensors, open_shards
 from .pages import evict
 
 RANDOM_KEY = "workbench.random_weights"
+_LONGEST_NAME = 255
 _FINGERPRINT_SAMPLE = 256  # bytes from the start of each tensor
 
 
@@ -27,8 +28,11 @@ class Model:
         self.metadata = self._shards[0].metadata
         self.tensors = map_tensors(self._shards)
         self.architecture = self.metadata.text("general.architecture")
+        if len(self.architecture) > _LONGEST_NAME:
+            raise self.metadata.error(f"general.architecture is {len(self.architecture)} characters long")
         self.is_random = self.metadata.flag(RANDOM_KEY, False)
-        self.name = name or self._own_name()
+        self.name = name or printable(self._own_name())[:_LONGEST_NAME]
+        check_special_ids(self.metadata)
         self.load_seconds = time.perf_counter() - started
 
     def _own_name(self) -> str:
@@ -38,8 +42,14 @@ class Model:
         shard = SHARD_NAME.fullmatch(self.path.name)
         return shard["stem"] if shard else self.path.name.removesuffix(".gguf")
 
+    def check_unchanged(self) -> None:
+        """Raise if a file was written to in place: reading a mapped page that it has lost would end the process."""
+        for shard in self._shards:
+            shard.check_unchanged()
+
     @cached_property
     def config(self) -> Config:
+        self.check_unchanged()
         embedding = self.tensors.get("token_embd.weight")
         if embedding is None:
             raise self.metadata.error("tensor token_embd.weight is missing; is this only a vocabulary?")
@@ -47,6 +57,7 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        self.check_unchanged()
         return read_tokenizer(self.metadata)
 
     @property
@@ -65,6 +76,7 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the tensor table and a sample of each tensor: the same for a file and its shards."""
+        self.check_unchanged()
         digest = hashlib.sha256(self.architecture.encode())
         for name, tensor in sorted(self.tensors.items()):
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
@@ -95,7 +107,7 @@ class Model:
         return facts
 
     def __repr__(self) -> str:
-        return f"<Model {self.name}; {'; '.join(f'{key}: {text}' for key, text in self._facts().items())}>"
+        return printable(f"<Model {self.name}; {'; '.join(f'{key}: {text}' for key, text in self._facts().items())}>")
 
     def _repr_html_(self) -> str:
         return facts_html(self.name, self._facts())

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from ..display import printable
 from ..errors import WorkbenchError
-from ..results.formatting import figure, printable
+from ..results.formatting import figure
 
 COLOURS = {
     "CPU": "#3B78B8",

@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from ..display import list_html
+from ..display import list_html, printable
 from ..errors import WorkbenchError
 from . import analysis
-from .formatting import printable, table_html, table_text
+from .formatting import table_html, table_text
 from .results import PathLike, Results
 
 _AXES = ["placement", "depth", "model", "tokens", "threads", "batch", "mode", "cold", "engine", "machine"]

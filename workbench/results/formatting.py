@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from ..display import printable, verbatim_html
+
 
 def figure(value: float) -> str:
     """Three significant digits, and never an exponent for an ordinary number."""
@@ -13,11 +15,6 @@ def figure(value: float) -> str:
     if value == 0 or abs(value) >= 100:
         return f"{value:,.0f}"
     return f"{value:.2g}" if abs(value) < 0.001 else f"{value:.{2 - math.floor(math.log10(abs(value)))}f}"
-
-
-def printable(text: str) -> str:
-    """Control characters spelled out, so that text from a file cannot drive a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _cell(value: Any) -> str:
@@ -45,4 +42,5 @@ def table_html(table: pd.DataFrame) -> str:
         html = _cells(table).to_html(index=False, border=0)
     # Headers may wrap and cells may not, which keeps a wide table within a notebook's page.
     head, _, body = html.partition("</thead>")
-    return head.replace("_", "_<wbr>") + "</thead>" + body.replace("<td>", '<td style="white-space:nowrap">')
+    body = body.replace("<td>", '<td style="white-space:nowrap">')
+    return verbatim_html(f"{head.replace('_', '_<wbr>')}</thead>{body}")

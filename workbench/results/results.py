@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from html import escape
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import pandas as pd
 
-from ..display import list_html
+from ..display import list_html, printable, title_html
 from ..errors import WorkbenchError
 from ..profile.chrome_trace import write_chrome_trace
 from ..storage import sole_writer
 from . import analysis
 from .folder import read_folder, refuse_to_lose, write_folder
-from .formatting import printable, table_html, table_text
+from .formatting import table_html, table_text
 from .llama_bench import read_llama_bench
 from .schema import COLUMNS, FORMAT_VERSION, conform
 
@@ -160,4 +159,4 @@ class Results:
         return "\n".join([printable(self.title), table_text(self.summary()), *map(printable, self.notes)])
 
     def _repr_html_(self) -> str:
-        return f"<p><b>{escape(self.title)}</b></p>{table_html(self.summary())}{list_html(self.notes)}"
+        return title_html(self.title) + table_html(self.summary()) + list_html(self.notes)

@@ -19,6 +19,7 @@ def load(source: Source) -> Model:
     and generated files are cached.
     """
     if isinstance(source, Model):
+        source.check_unchanged()
         return source
     if not isinstance(source, str | os.PathLike) or not os.fspath(source) or "\0" in os.fspath(source):
         raise ModelError(f"a model is a path, 'hf:OWNER/REPO' or 'random:SHAPE:QUANT', not {source!r}")

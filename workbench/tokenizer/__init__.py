@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..errors import UnsupportedError
-from .base import Tokenizer
+from .base import Tokenizer, check_special_ids
 from .bpe import BytePairTokenizer
 from .sentencepiece import SentencePieceTokenizer
 
 if TYPE_CHECKING:
     from ..model.metadata import Metadata
 
-__all__ = ["Tokenizer", "read_tokenizer"]
+__all__ = ["Tokenizer", "check_special_ids", "read_tokenizer"]
 
 
 def read_tokenizer(metadata: Metadata) -> Tokenizer:

@@ -19,12 +19,42 @@ if TYPE_CHECKING:
 _END_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
 
 
+def check_special_ids(metadata: Metadata) -> None:
+    """Without reading the vocabulary. The padding token is left out: nothing here uses it, and some files give -1."""
+    if "tokenizer.ggml.tokens" in metadata:
+        size = len(metadata.strings("tokenizer.ggml.tokens"))
+        for role in ("bos", "eos", "eot", "eom", "unknown"):
+            if (key := f"tokenizer.ggml.{role}_token_id") in metadata:
+                metadata.integer(key, least=0, most=size - 1)
+
+
+class _Literals:
+    """Finds given pieces in a text. One regex of them all would take seconds to compile: a model can have 60,000."""
+
+    def __init__(self, pieces: Iterable[str]) -> None:
+        self._pieces = set(pieces) - {""}
+        self._lengths = sorted(set(map(len, self._pieces)), reverse=True)
+        firsts = re.escape("".join({piece[0] for piece in self._pieces}))
+        self._first = re.compile(f"[{firsts}]" if firsts else "(?!)")
+
+    def split(self, text: str) -> list[str]:
+        """Plain text and pieces in turns, as `re.split` gives them. The leftmost piece wins, and then the longest."""
+        parts, done, at = [], 0, 0
+        while found := self._first.search(text, at):
+            start, at = found.span()
+            if piece := next((p for n in self._lengths if (p := text[start : start + n]) in self._pieces), None):
+                parts += [text[done:start], piece]
+                done = at = start + len(piece)
+        return [*parts, text[done:]]
+
+
 class Tokenizer(ABC):
     def __init__(self, metadata: Metadata, add_bos: bool, bos: int | None = None, eos: int | None = None) -> None:
         """The arguments after `metadata` apply where the file is silent."""
-        self.pieces = list(metadata.strings("tokenizer.ggml.tokens"))
+        pieces = metadata.strings("tokenizer.ggml.tokens")
+        self._types = metadata.numbers("tokenizer.ggml.token_type", len(pieces), TokenType.NORMAL).tolist()
+        self.pieces = list(pieces)
         self._ids = {piece: index for index, piece in enumerate(self.pieces)}
-        self._types = metadata.numbers("tokenizer.ggml.token_type", len(self), TokenType.NORMAL).tolist()
         self.bos_id = self._special_id(metadata, "bos", bos)
         self.eos_id = self._special_id(metadata, "eos", eos)
         self.add_bos = metadata.flag("tokenizer.ggml.add_bos_token", add_bos)
@@ -93,8 +123,5 @@ class Tokenizer(ABC):
             return None
         return metadata.integer(key, default, least=0, most=len(self) - 1)
 
-    def _any_of(self, *types: TokenType) -> re.Pattern[str]:
-        """A pattern that captures the longest piece of these types."""
-        pieces = [piece for piece, kind in zip(self.pieces, self._types, strict=True) if piece and kind in types]
-        choices = "|".join(map(re.escape, sorted(pieces, key=len, reverse=True)))
-        return re.compile(f"({choices or '(?!)'})")
+    def _any_of(self, *types: TokenType) -> _Literals:
+        return _Literals(piece for piece, kind in zip(self.pieces, self._types, strict=True) if kind in types)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 
 import pandas as pd
 
+from ..display import title_html
 from ..errors import WorkbenchError
 from ..results import Results
 from ..results.analysis import measured
@@ -111,4 +111,4 @@ class Trace:
 
     def _repr_html_(self) -> str:
         title, totals = self._headline()
-        return f"<p><b>{escape(title)}</b></p>{table_html(totals)}"
+        return title_html(title) + table_html(totals)
