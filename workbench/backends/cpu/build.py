@@ -20,6 +20,7 @@ KERNELS = Path(__file__).with_name("kernels")
 _FLAGS = [
     "-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing",
     "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi",
+    "-fno-schedule-insns",  # GCC has it on for Arm, where it lifts loads until registers spill
 ]  # fmt: skip
 _NO_COMPILER = (
     "the CPU kernels need a C compiler, and {what} was not found. Install one (Debian or Ubuntu: "
@@ -34,14 +35,19 @@ def target_flags() -> list[str]:
     return shlex.split(os.environ.get("WORKBENCH_CFLAGS", native))
 
 
-def load_library(target: list[str]) -> ctypes.CDLL:
-    facts = cpu_facts()
-    digest = hashlib.sha256(repr((_FLAGS, target, os.environ.get("CC"), platform.libc_ver(), cpu_name())).encode())
+def build_library(target: list[str], compiler: str | None = None) -> Path:
+    """The compiled kernels, from the cache if they are there. `compiler` takes the place of `$CC`."""
+    compiler, facts = compiler or os.environ.get("CC"), cpu_facts()
+    digest = hashlib.sha256(repr((_FLAGS, target, compiler, platform.libc_ver(), cpu_name())).encode())
     digest.update(facts.get("flags", facts.get("Features", "")).encode())
-    for source in [ARGS_PATH, *sorted(KERNELS.glob("*.[ch]"))]:
+    for source in sorted([*ARGS_PATH.parent.glob("*.h"), *KERNELS.glob("*.[ch]")]):
         digest.update(source.read_bytes())
     digest.update(tables_header().encode())
-    path = cached(f"kernels/cpu-{digest.hexdigest()[:16]}.so", lambda out: _compile(target, out))
+    return cached(f"kernels/cpu-{digest.hexdigest()[:16]}.so", lambda out: _compile(_compiler(compiler), target, out))
+
+
+def load_library(target: list[str]) -> ctypes.CDLL:
+    path = build_library(target)
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
@@ -55,8 +61,8 @@ def load_library(target: list[str]) -> ctypes.CDLL:
     return library
 
 
-def _compiler() -> list[str]:
-    if chosen := shlex.split(os.environ.get("CC", "")):
+def _compiler(named: str | None) -> list[str]:
+    if chosen := shlex.split(named or ""):
         if not shutil.which(chosen[0]):
             raise DeviceUnavailableError(_NO_COMPILER.format(what=f"CC={chosen[0]}"))
         return chosen
@@ -66,12 +72,12 @@ def _compiler() -> list[str]:
     raise DeviceUnavailableError(_NO_COMPILER.format(what="cc, gcc or clang"))
 
 
-def _compile(target: list[str], out: Path) -> None:
+def _compile(compiler: list[str], target: list[str], out: Path) -> None:
     sources = [str(source) for source in sorted(KERNELS.glob("*.c"))]
     with tempfile.TemporaryDirectory() as generated:
         Path(generated, TABLES_HEADER).write_text(tables_header())
         includes = [f"-I{ARGS_PATH.parent}", f"-I{generated}"]
-        command = [*_compiler(), *_FLAGS, *target, *includes, *sources, "-o", str(out), "-lm"]
+        command = [*compiler, *_FLAGS, *target, *includes, *sources, "-o", str(out), "-lm"]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         raise DeviceUnavailableError(

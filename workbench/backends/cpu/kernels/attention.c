@@ -10,7 +10,7 @@
 #define TASK_ROWS 32
 #define ROWS 4 /* at once */
 #define BLOCK 64
-#define VALUE_VECTORS (LANES / 4)
+#define VALUE_VECTORS (REGISTERS / 8)
 #define MIN_SPLIT 128 /* positions */
 
 /* A row's running softmax: the result so far is sum / total, with weights exp(score - top). */

@@ -28,11 +28,7 @@ INLINE vf load_cache(int is_q8, const Cache *c, size_t at, int count) {
     if (!is_q8) return halves(load_words((const uint16_t *)c->data + at, count));
     const uint8_t *bytes = (const uint8_t *)c->data + at;
     vf scale = halves(c->scales[at / CACHE_GROUP] + (vh){0});
-#ifdef HAVE_AVX512
-    return scale * _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)bytes)));
-#else
-    return scale * signed_bytes8(bytes);
-#endif
+    return scale * signed_bytes(bytes);
 }
 
 INLINE void prefetch_cache(const Cache *c, size_t at, int count) {

@@ -1,7 +1,7 @@
 /* F32, F16 and BF16 weights times float32 activations. Weights are widened as they are loaded. */
 #include "linear.h"
 
-#define ROWS_AT_ONCE (LANES / 4)
+#define ROWS_AT_ONCE (REGISTERS / 8)
 #define TOKENS_AT_ONCE 4
 
 /* One row at a time, so that memory is read as a single stream. */

@@ -28,8 +28,8 @@ INLINE void decode_iq4_xs(const uint8_t *p, int groups, Span *w) {
 INLINE void decode_mxfp4(const uint8_t *p, int groups, Span *w) {
     uint64_t bytes = 0;
     FOR_GROUPS(g) bytes |= (uint64_t)p[17 * g] << 8 * g;
-    i32x8 e = CONVERT(unsigned_bytes8(bytes), i32x8), is_subnormal = e < 2;
-    i32x8 present = (i32x8){0, 1, 2, 3, 4, 5, 6, 7} < groups;
+    i32x8 e = integer_bytes8(bytes), is_subnormal = COMPARE8(e, <, 2);
+    i32x8 present = COMPARE8(((i32x8){0, 1, 2, 3, 4, 5, 6, 7}), <, groups);
     w->scale[0] = (f32x8)(((is_subnormal & (e + 1) << 21) | (~is_subnormal & (e - 1) << 23)) & present);
     w->min[0] = w->scale[0] * 12;
     FOR_GROUPS(g) w->q[g] = pick_bytes((u32x8)((u8x32)twice(FP4_VALUES) + 12), nibbles(p + 17 * g + 1));
@@ -37,7 +37,7 @@ INLINE void decode_mxfp4(const uint8_t *p, int groups, Span *w) {
 
 /* ---- Grids of sizes, with a sign for each weight ---- */
 
-#define GRID_CENTRE 64 /* above every size, and low enough for a saturating dot product */
+#define GRID_CENTRE 64 /* above every size, and low enough to keep every weight below 128 */
 
 /* The points of a grid that `indices`, an array of any type, names for one group. */
 #define FOUR_POINTS(grid, indices) four_entries(grid, (indices)[0], (indices)[1], (indices)[2], (indices)[3])
@@ -162,6 +162,6 @@ INLINE void decode_iq1_m(const uint8_t *p, int groups, Span *w) {
     KEEP_IN_MEMORY(at);
     FOR_ALL_GROUPS(g) {
         u32x8 down = (LOAD(uint32_t, p + 32 + 2 * g) + (u32x8){0}) & (u32x8){8, 8, 0x80, 0x80, 0x800, 0x800, 0x8000, 0x8000};
-        w->q[g] = FOUR_POINTS(IQ1_GRID, (uint16_t *)at + 4 * g) | ((u32x8)(down == 0) & BYTES(2));
+        w->q[g] = FOUR_POINTS(IQ1_GRID, (uint16_t *)at + 4 * g) | ((u32x8)COMPARE8(down, ==, 0) & BYTES(2));
     }
 }

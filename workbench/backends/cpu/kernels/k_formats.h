@@ -40,7 +40,7 @@ INLINE void decode_k(const uint8_t *p, Span *w, int bits) {
     w->scale[0] = repeated_half(p) * unsigned_bytes8((scales & BYTES(0x3F)) | late_scales << 32);
     w->min[0] = repeated_half(p + 2) * unsigned_bytes8((mins & BYTES(0x3F)) | late_mins << 32);
     FOR_ALL_GROUPS(g) {
-        w->q[g] = LOAD(u32x8, p + (bits == 5 ? 48 : 16) + g / 2 * 32) >> (g % 2 * 4) & BYTES(0x0F);
+        w->q[g] = nibble(LOAD(u32x8, p + (bits == 5 ? 48 : 16) + g / 2 * 32), g % 2);
         if (bits == 5) {
             u32x8 fifth = LOAD(u32x8, p + 16);
             w->q[g] |= (g < 4 ? fifth << (4 - g) : fifth >> (g - 4)) & BYTES(0x10);
@@ -57,7 +57,7 @@ INLINE void decode_q6_k(const uint8_t *p, int groups, Span *w) {
         w->min[half] = w->scale[half] * 32;
         u32x8 pairs = LOAD(u32x8, p + 128 + 32 * half);
         UNROLL for (int g = 0; g < 4; g++) {
-            u32x8 low = LOAD(u32x8, p + 64 * half + g % 2 * 32) >> (g / 2 * 4) & BYTES(0x0F);
+            u32x8 low = nibble(LOAD(u32x8, p + 64 * half + g % 2 * 32), g / 2);
             w->q[4 * half + g] = low | ((g < 2 ? pairs << (4 - 2 * g) : pairs >> (2 * g - 4)) & BYTES(0x30));
         }
     }

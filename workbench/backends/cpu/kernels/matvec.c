@@ -2,6 +2,33 @@
  * file, with software prefetch running ahead across rows and tiles. */
 #include "linear.h"
 
+#ifdef HAVE_NEON
+typedef vf Sum;
+
+/* A run shares one scale. Adding pairs leaves each of four runs in a lane of its own, in the order of their scales. */
+INLINE void add_span(Codec codec, const uint8_t *p, int groups, const Quantised *x, Sum sums[3]) {
+    const int run_vectors = codec.is_split ? 1 : 2;
+    const vf *x_scale = (const vf *)(codec.is_split ? x->scale16 : &x->scale);
+    const vf *x_sum = (const vf *)(codec.is_split ? x->sum16 : &x->sum);
+    Span w = {0};
+    prefetch_ahead(p, codec.span_bytes);
+    codec.decode(p, groups, &w);
+    UNROLL for (int four = 0; four < 4 / run_vectors; four++) {
+        vi dots[4] = {0};
+        UNROLL for (int i = 0; i < 4 * run_vectors; i++) {
+            int at = four * 4 * run_vectors + i, run = i / run_vectors;
+            if (at / 2 < groups) dots[run] = dot4(dots[run], HALF(int8x16_t, w.q[at / 2], at % 2), ((const int8x16_t *)x->q)[at]);
+        }
+        vi totals = vpaddq_s32(vpaddq_s32(dots[0], dots[1]), vpaddq_s32(dots[2], dots[3]));
+        sums[four % 2] += CONVERT(totals, vf) * (((vf *)w.scale)[four] * x_scale[four]);
+        if (codec.has_min) sums[2] += ((vf *)w.min)[four] * x_sum[four];
+    }
+}
+
+INLINE float total(Sum sum) { return vsum(sum); }
+#else
+typedef f32x8 Sum;
+
 /* Lanes 0-3 hold the first 16 weights of a group, lanes 4-7 the rest. */
 INLINE f32x8 split_scales(f32x8 s, int group) {
     switch (group % 4) {
@@ -12,7 +39,7 @@ INLINE f32x8 split_scales(f32x8 s, int group) {
     }
 }
 
-INLINE void add_span(Codec codec, const uint8_t *p, int groups, const Quantised *x, f32x8 sums[3]) {
+INLINE void add_span(Codec codec, const uint8_t *p, int groups, const Quantised *x, Sum sums[3]) {
     Span w = {0};
     prefetch_ahead(p, codec.span_bytes);
     codec.decode(p, groups, &w);
@@ -26,6 +53,9 @@ INLINE void add_span(Codec codec, const uint8_t *p, int groups, const Quantised 
         sums[2] += codec.is_split ? w.min[0] * x->sum16[0] + w.min[1] * x->sum16[1] : w.min[0] * x->sum;
 }
 
+INLINE float total(Sum sum) { return sum8(sum); }
+#endif
+
 INLINE void matvec(Codec codec, const Tile *t) {
     size_t stride = row_bytes(codec, t->columns);
     int whole = t->columns / SPAN, tail = t->columns % SPAN / GROUP;
@@ -33,10 +63,10 @@ INLINE void matvec(Codec codec, const Tile *t) {
         const Quantised *x = t->x[token];
         for (int row = 0; row < t->rows; row++) {
             const uint8_t *p = (const uint8_t *)t->matrix->data + (t->first_row + row) * stride;
-            f32x8 sums[3] = {0};
+            Sum sums[3] = {0};
             for (int s = 0; s < whole; s++, p += codec.span_bytes) add_span(codec, p, SPAN_GROUPS, x + s, sums);
             if (codec.is_small && tail) add_span(codec, p, tail, x + whole, sums);
-            t->out[token * TILE_ROWS + row] = sum8(sums[0] + sums[1] - sums[2]);
+            t->out[token * TILE_ROWS + row] = total(sums[0] + sums[1] - sums[2]);
         }
     }
 }

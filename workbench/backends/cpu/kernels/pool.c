@@ -45,17 +45,7 @@ EXPORT int64_t clock_ns(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-EXPORT const char *instruction_set(void) {
-#if defined(HAVE_AVX512)
-    return "AVX-512 VNNI";
-#elif defined(DOT_SATURATES)
-    return "AVX2";
-#elif defined(HAVE_AVX2)
-    return "AVX-VNNI";
-#else
-    return "portable";
-#endif
-}
+EXPORT const char *instruction_set(void) { return INSTRUCTION_SET; }
 
 /* Yielding matters when there are more workers than cores: the one awaited may need this core. */
 static void pause_briefly(int spins) {

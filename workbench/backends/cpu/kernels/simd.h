@@ -1,66 +1,12 @@
-/* Vector types and the few operations that need an instruction set of their own.
+/* The few operations that need an instruction set of their own.
  *
- * Kernels are written once over the compiler's vector types. Each function here has a portable body,
- * so a CPU without a branch of its own still runs everything. Quantised weights are decoded 32 at a
- * time; `vf` and `vi` have the widest native width.
+ * Kernels are written once over the types of vectors.h. Each function here has a portable body, so a CPU
+ * without a branch of its own still runs everything.
  */
 #pragma once
 
-#include <stdint.h>
-#include <string.h>
-
-#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
-#define HAVE_AVX2 1
-#include <immintrin.h>
-#if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512VL__) && defined(__AVX512VNNI__)
-#define HAVE_AVX512 1
-#endif
-#endif
-
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
-#define VECTOR(name, type, bytes) typedef type name __attribute__((vector_size(bytes)))
-
-#ifdef HAVE_AVX512
-#define LANES 16
-#else
-#define LANES 8
-#endif
-
-VECTOR(u8x8, uint8_t, 8);
-VECTOR(i8x8, int8_t, 8);
-VECTOR(u8x32, uint8_t, 32);
-VECTOR(u16x8, uint16_t, 16);
-VECTOR(u16x16, uint16_t, 32);
-VECTOR(i16x16, int16_t, 32);
-VECTOR(u32x8, uint32_t, 32); /* also serves as 32 bytes */
-VECTOR(i32x8, int32_t, 32);
-VECTOR(u64x4, uint64_t, 32);
-VECTOR(f32x8, float, 32);
-VECTOR(vh, uint16_t, LANES * 2);
-VECTOR(vi, int32_t, LANES * 4);
-VECTOR(vf, float, LANES * 4);
-
-#define LOAD(type, pointer) ({ type loaded_; memcpy(&loaded_, pointer, sizeof loaded_); loaded_; })
-#define STORE(pointer, value) ({ __typeof__(value) stored_ = (value); memcpy(pointer, &stored_, sizeof stored_); })
-#define CONVERT __builtin_convertvector
-#define BYTES(byte) (0x01010101u * (byte))
-
-#ifdef __clang__
-#define SHUFFLE8(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE8(a, b, ...) __builtin_shuffle(a, b, (i32x8){__VA_ARGS__})
-#endif
-
-/* Stops the compiler from regrouping a chain of integer sums into one that spills. */
-#ifdef HAVE_AVX2
-#define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
-#else
-#define KEEP_IN_REGISTER(x)
-#endif
-
-/* Lanes are then read with loads, which cost less than the shuffles that take them from a register. */
-#define KEEP_IN_MEMORY(x) __asm__("" : "+m"(x))
+#include "dot.h"
+#include "vectors.h"
 
 INLINE int min_int(int a, int b) { return a < b ? a : b; }
 INLINE int max_int(int a, int b) { return a > b ? a : b; }
@@ -75,7 +21,7 @@ INLINE void cpu_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); /* waits for some cycles, where `yield` does nothing on a core without SMT */
 #endif
 }
 
@@ -84,15 +30,21 @@ INLINE void cpu_relax(void) {
 INLINE f32x8 fold8(vf x) {
 #ifdef HAVE_AVX512
     return (f32x8)_mm512_castps512_ps256(x) + (f32x8)_mm512_extractf64x4_pd((__m512d)x, 1);
+#elif defined(HAVE_NEON)
+    return JOIN(f32x8, x, splat(-0.0f)); /* adding -0 changes no float, so sums of this half compile to nothing */
 #else
     return x;
 #endif
 }
 
 INLINE float sum8(f32x8 x) {
+#ifdef HAVE_NEON
+    return vaddvq_f32(HALF(vf, x, 0) + HALF(vf, x, 1));
+#else
     x += SHUFFLE8(x, x, 4, 5, 6, 7, 0, 1, 2, 3);
     x += SHUFFLE8(x, x, 2, 3, 0, 1, 6, 7, 4, 5);
     return x[0] + x[1];
+#endif
 }
 
 INLINE float vsum(vf x) { return sum8(fold8(x)); }
@@ -100,6 +52,8 @@ INLINE float vsum(vf x) { return sum8(fold8(x)); }
 INLINE float largest(vf x) {
 #ifdef HAVE_AVX512
     return _mm512_reduce_max_ps(x);
+#elif defined(HAVE_NEON)
+    return vmaxvq_f32(x);
 #else
     x = vmax(x, SHUFFLE8(x, x, 4, 5, 6, 7, 0, 1, 2, 3));
     x = vmax(x, SHUFFLE8(x, x, 2, 3, 0, 1, 6, 7, 4, 5));
@@ -113,9 +67,16 @@ INLINE f32x8 add_pairs(f32x8 a, f32x8 b) {
 
 /* Lane i of the result is the sum of x[i]. */
 INLINE f32x8 sum_each(const f32x8 x[8]) {
+#ifdef HAVE_NEON
+    vf pairs[4];
+    UNROLL for (int i = 0; i < 4; i++)
+        pairs[i] = vpaddq_f32(HALF(vf, x[2 * i], 0) + HALF(vf, x[2 * i], 1), HALF(vf, x[2 * i + 1], 0) + HALF(vf, x[2 * i + 1], 1));
+    return JOIN(f32x8, vpaddq_f32(pairs[0], pairs[1]), vpaddq_f32(pairs[2], pairs[3]));
+#else
     f32x8 a = add_pairs(add_pairs(x[0], x[1]), add_pairs(x[2], x[3]));
     f32x8 b = add_pairs(add_pairs(x[4], x[5]), add_pairs(x[6], x[7]));
     return SHUFFLE8(a, b, 0, 1, 2, 3, 8, 9, 10, 11) + SHUFFLE8(a, b, 4, 5, 6, 7, 12, 13, 14, 15);
+#endif
 }
 
 /* ---- Conversions ---- */
@@ -123,6 +84,8 @@ INLINE f32x8 sum_each(const f32x8 x[8]) {
 INLINE f32x8 halves8(u16x8 h) {
 #ifdef HAVE_AVX2
     return _mm256_cvtph_ps((__m128i)h);
+#elif defined(HAVE_NEON)
+    return JOIN(f32x8, vcvt_f32_f16(vget_low_f16((float16x8_t)h)), vcvt_high_f32_f16((float16x8_t)h));
 #else
     i32x8 bits = CONVERT(h, i32x8), size = bits & 0x7FFF;
     i32x8 normal = ((size << 13) + (112 << 23)) | ((size >= 0x7C00) & 0x7F800000);
@@ -134,6 +97,8 @@ INLINE f32x8 halves8(u16x8 h) {
 INLINE vf halves(vh h) {
 #ifdef HAVE_AVX512
     return _mm512_cvtph_ps((__m256i)h);
+#elif defined(HAVE_NEON)
+    return vcvt_f32_f16((float16x4_t)h);
 #else
     return halves8(h);
 #endif
@@ -144,6 +109,8 @@ INLINE vf brain_floats(vh h) {
     return (vf)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)h), 16);
 #elif defined(HAVE_AVX2)
     return (vf)_mm256_slli_epi32(_mm256_cvtepu16_epi32((__m128i)h), 16);
+#elif defined(HAVE_NEON)
+    return (vf)vshll_n_u16(h, 16);
 #else
     return (vf)(CONVERT(h, u32x8) << 16);
 #endif
@@ -154,6 +121,9 @@ INLINE uint16_t to_half(float x) {
     x = x > 65504.0f ? 65504.0f : x < -65504.0f ? -65504.0f : x;
 #ifdef HAVE_AVX2
     return _cvtss_sh(x, 0);
+#elif defined(HAVE_NEON)
+    __fp16 half = x;
+    return LOAD(uint16_t, &half);
 #else
     uint32_t bits = LOAD(uint32_t, &x), sign = bits >> 16 & 0x8000, size = bits & 0x7FFFFFFF;
     if (size > 0x7F800000) return 0x7E00;
@@ -165,6 +135,9 @@ INLINE uint16_t to_half(float x) {
 INLINE f32x8 unsigned_bytes8(uint64_t bytes) {
 #ifdef HAVE_AVX2
     return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytes)));
+#elif defined(HAVE_NEON)
+    uint16x8_t words = vmovl_u8(vcreate_u8(bytes));
+    return JOIN(f32x8, vcvtq_f32_u32(vmovl_u16(vget_low_u16(words))), vcvtq_f32_u32(vmovl_high_u16(words)));
 #else
     return CONVERT(LOAD(u8x8, &bytes), f32x8);
 #endif
@@ -173,8 +146,22 @@ INLINE f32x8 unsigned_bytes8(uint64_t bytes) {
 INLINE f32x8 signed_bytes8(const uint8_t *p) {
 #ifdef HAVE_AVX2
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p)));
+#elif defined(HAVE_NEON)
+    int16x8_t words = vmovl_s8(LOAD(int8x8_t, p));
+    return JOIN(f32x8, vcvtq_f32_s32(vmovl_s16(vget_low_s16(words))), vcvtq_f32_s32(vmovl_high_s16(words)));
 #else
     return CONVERT(LOAD(i8x8, p), f32x8);
+#endif
+}
+
+/* LANES of them. */
+INLINE vf signed_bytes(const uint8_t *p) {
+#if defined(HAVE_AVX512)
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)p)));
+#elif defined(HAVE_NEON)
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(LOAD(uint32_t, p))))));
+#else
+    return signed_bytes8(p);
 #endif
 }
 
@@ -185,6 +172,8 @@ INLINE void store_bytes(int8_t *out, vi x) {
 #elif defined(HAVE_AVX2)
     __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
     _mm_storel_epi64((__m128i *)out, _mm_packs_epi16(words, words));
+#elif defined(HAVE_NEON)
+    STORE(out, ((vi)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t){0, 4, 8, 12}))[0]);
 #else
     STORE(out, CONVERT(x, i8x8));
 #endif
@@ -203,44 +192,6 @@ INLINE vh load_words(const uint16_t *p, int count) { return LOAD_SOME(vh, p, cou
 INLINE void store_floats(float *p, vf x, int count) {
     if (__builtin_expect(count >= LANES, 1)) STORE(p, x);
     else for (int lane = 0; lane < count; lane++) p[lane] = x[lane];
-}
-
-/* ---- Integer dot products ---- */
-
-#if defined(HAVE_AVX2) && !defined(HAVE_AVX512) && !defined(__AVXVNNI__)
-#define DOT_SATURATES 1 /* the unsigned bytes must not exceed 128 */
-#endif
-
-/* Adds to each lane the dot product of its four unsigned bytes in `w` and four signed bytes in `x`. */
-INLINE i32x8 dot8(i32x8 sum, u32x8 w, i32x8 x) {
-#if defined(HAVE_AVX512)
-    return (i32x8)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
-#elif defined(DOT_SATURATES)
-    return sum + (i32x8)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)w, (__m256i)x), _mm256_set1_epi16(1));
-#elif defined(HAVE_AVX2)
-    return (i32x8)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
-#else
-    i32x8 even = (i32x8)((i16x16)(w & 0x00FF00FF) * ((i16x16)((u32x8)x << 8) >> 8));
-    i32x8 odd = (i32x8)((i16x16)(w >> 8 & 0x00FF00FF) * ((i16x16)x >> 8));
-    return sum + ((i32x8)((u32x8)even << 16) >> 16) + (even >> 16) + ((i32x8)((u32x8)odd << 16) >> 16) + (odd >> 16);
-#endif
-}
-
-/* The same for weights of a format whose `is_signed` is set, which only a saturating dot product needs. */
-INLINE i32x8 dot8_as(int is_signed, i32x8 sum, u32x8 w, i32x8 x) {
-#ifdef DOT_SATURATES
-    if (is_signed)
-        return dot8(sum, (u32x8)_mm256_abs_epi8((__m256i)w), (i32x8)_mm256_sign_epi8((__m256i)x, (__m256i)w));
-#endif
-    return dot8(sum, w, x);
-}
-
-INLINE vi dot_as(int is_signed, vi sum, vi w, vi x) {
-#ifdef HAVE_AVX512
-    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
-#else
-    return dot8_as(is_signed, sum, (u32x8)w, x);
-#endif
 }
 
 /* ---- Functions ---- */

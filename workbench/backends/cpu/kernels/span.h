@@ -35,9 +35,9 @@ INLINE f32x8 block_halves(const uint8_t *p, int block_bytes, int groups) {
 
 INLINE f32x8 repeated_half(const uint8_t *p) { return halves8(LOAD(uint16_t, p) + (u16x8){0}); }
 
-/* Weights that are signed bytes stay so where the dot product saturates. Elsewhere they are raised by 128,
+/* Weights that are signed bytes stay so where the dot product takes them. Elsewhere they are raised by 128,
  * which a min takes off again. Such a format has the traits SIGNED_BYTES and calls both functions. */
-#ifdef DOT_SATURATES
+#ifdef DOT_TAKES_SIGNED
 #define SIGNED_BYTES .is_signed = 1
 INLINE u32x8 raise_signed(u32x8 bytes) { return bytes; }
 INLINE void centre_signed(Span *w) {}
