@@ -12,6 +12,7 @@ from workbench.errors import DeviceUnavailableError
 from workbench.sources import DEFAULT_MODEL
 from workbench.sources.hub import HubUnreachableError
 
+from .backends.emulated import CORES, emulated_backend, skip_if_slow
 from .stand_in import StandInBackend
 
 os.environ["MPLBACKEND"] = "Agg"
@@ -77,6 +78,8 @@ def variant_backend(name):
         from workbench.backends.cuda.backend import CudaBackend
 
         return CudaBackend("cuda:0", arch=int(name[3:]))
+    if name in CORES:
+        return emulated_backend(name)
     if name == "avx2":
         if platform.machine() != "x86_64" or "avx2" not in cpu_facts().get("flags", ""):
             pytest.skip("this CPU lacks AVX2")
@@ -84,9 +87,12 @@ def variant_backend(name):
     return CpuBackend("cpu", []) if name == "portable" else backends.get_backend(name)
 
 
-@pytest.fixture(params=["cpu", "avx2", "portable", *(pytest.param(n, marks=GPU) for n in ("cuda:0", "sm_75", "sm_61"))])
+@pytest.fixture(
+    params=["cpu", "avx2", "portable", *CORES, *(pytest.param(n, marks=GPU) for n in ("cuda:0", "sm_75", "sm_61"))]
+)
 def backend(request):
-    """Every code path that this machine can run."""
+    """Every code path that this machine can run, or emulate."""
+    skip_if_slow(request.param, request.node.name)
     return variant_backend(request.param)
 
 

@@ -1,0 +1,49 @@
+"""Whole models on the Arm builds. Single kernels reach them through the `backend` fixture."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench import backends
+from workbench.backends.args import C
+from workbench.backends.base import Call
+
+from ..decoder.test_logits import check_against
+from ..support import REFERENCE_MODELS, TINY, reference_case
+from .emulated import CORES, emulated_backend
+
+
+@pytest.fixture
+def arm(request, monkeypatch):
+    """Takes the place of this machine's CPU."""
+    monkeypatch.setitem(backends._backends, "cpu", emulated_backend(request.param))
+    return backends.get_backend("cpu")
+
+
+@pytest.mark.parametrize(("arm", "kernels"), [("neon-dot", "NEON DotProd"), ("neon", "NEON")], indirect=["arm"])
+def test_each_core_gets_its_own_path(arm, kernels):
+    assert arm.describe()["kernels"] == kernels
+
+
+@pytest.mark.parametrize("arm", ["neon-dot"], indirect=True)
+@pytest.mark.parametrize("name", REFERENCE_MODELS)
+def test_reference_models(arm, name):
+    model, tokens, logits = reference_case(name)
+    with wb.Decoder(model, context=48, batch=14, threads=2) as decoder:
+        assert all(tensor in arm.weights for tensor in decoder.schedule.tensors("cpu"))
+        check_against(decoder, tokens, logits, 1e-4)
+
+
+@pytest.mark.parametrize("arm", CORES, indirect=True)
+def test_a_quantised_model(arm):
+    tokens = np.random.default_rng(1).integers(0, 512, 32)
+    with wb.Decoder(TINY, context=32, batch=14, threads=3) as decoder:
+        check_against(decoder, tokens, decoder.schedule.program.reference(tokens), 5e-3)
+
+
+@pytest.mark.parametrize("arm", ["neon"], indirect=True)
+def test_a_crash_is_reported_and_the_next_test_gets_a_new_process(arm):
+    read_null = Call(C.KERNEL_READ, C.ReadArgs(None, None, 1))
+    with pytest.raises(RuntimeError, match="pool_run ended the emulator"):
+        arm.open_queue(1).prepare([read_null], None, False)()
+    assert arm.describe()["kernels"] == "NEON"
