@@ -33,8 +33,11 @@ SERVER = Path(__file__).with_name("emulated_server.c")
 
 # Emulated floating point is very slow, so some cases wait for WORKBENCH_EMULATE_ALL=1.
 SLOW = {
-    # Long contexts, but for the smallest heads of each kind of cache; and hundreds of tokens for experts.
-    "neon-dot": r"test_attention\[(?!.*-22-22-fused)|.*quantised_cache\[(?!.*-96-32-q8_0/q8_0)|.*experts.*(?<!Q4_K)-600",
+    "neon-dot": (
+        r"test_attention\[(?!.*-22-22-fused)"  # long contexts, but for small heads
+        r"|test_attention_over_a_quantised_cache\[(?!.*-96-32-q8_0/q8_0)"
+        r"|test_experts.*(?<!Q4_K)-600"
+    ),
     # This build differs from the other in its integer dot product alone.
     "neon": r"(?!test_linear\[neon-(Q8_.|Q4_K|Q5_0|Q6_K|IQ4_XS|IQ3_XXS)\])",
 }
