@@ -35,8 +35,14 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
 #define VECTOR(name, type, bytes) typedef type name __attribute__((vector_size(bytes)))
+
+/* Given a count, Clang unrolls a loop before inlining has made its length known, and then leaves it a loop. */
+#if defined(__clang__) && defined(HAVE_NEON)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #if defined(HAVE_AVX512)
 #define LANES 16
@@ -68,8 +74,12 @@ VECTOR(vf, float, LANES * 4);
 #define CONVERT __builtin_convertvector
 #define BYTES(byte) (0x01010101u * (byte))
 
-#ifdef HAVE_NEON
-/* The two registers of a 32-byte vector. Only as 128-bit integers does GCC part and join them for free. */
+/* The two registers of a 32-byte vector on NEON. */
+#if defined(HAVE_NEON) && defined(__clang__)
+#define TWO_OF(x, first) __builtin_shufflevector((u64x4)(x), (u64x4)(x), first, first + 1)
+#define HALF(type, x, half) ((type)((half) ? TWO_OF(x, 2) : TWO_OF(x, 0)))
+#define JOIN(type, low, high) ((type)__builtin_shufflevector((uint64x2_t)(low), (uint64x2_t)(high), 0, 1, 2, 3))
+#elif defined(HAVE_NEON) /* only as 128-bit integers does GCC part and join them for free */
 VECTOR(u128x2, unsigned __int128, 32);
 #define HALF(type, x, half) ((type)((u128x2)(x))[half])
 #define JOIN(type, low, high) ((type)(u128x2){(unsigned __int128)(low), (unsigned __int128)(high)})
