@@ -18,7 +18,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from workbench.backends.base import STAMP_CAPACITY, Backend, HostBlock, Queue, Resident
+from workbench.backends.args import C
+from workbench.backends.base import STAMP_CAPACITY, Backend, Call, HostBlock, Queue, Resident
 from workbench.backends.cpu.build import build_library
 from workbench.errors import OutOfMemoryError
 from workbench.storage import cached
@@ -139,6 +140,15 @@ class EmulatedBackend(Backend):
 
     def open_queue(self, threads):
         return EmulatedQueue(self.server(), self.memory, threads)
+
+    def array_call(self, kernel, args, weight_type=""):
+        block = self.memory.copy_of(args)
+        other = C.OtherArgs(int(self.server().call(f"&array_{kernel}")), block.address)
+        other.keep = block
+        return Call(C.KERNEL_OTHER, other)
+
+    def cache_bytes(self):
+        return 2**20
 
     def describe(self):
         return {"name": f"emulated {self.core}", "kernels": self.server().call("instruction_set")}
