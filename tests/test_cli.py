@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import workbench as wb
+from workbench.cli import lab
 
 from .support import ROOT, TINY, rewrite
 
@@ -61,3 +62,25 @@ def test_importing_the_package_loads_nothing_heavy():
         subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
         == "set()\n"
     )
+
+
+def test_lab_brings_the_notebooks_and_their_data_and_replaces_nothing(tmp_path, monkeypatch):
+    pytest.importorskip("jupyterlab")
+    started = []
+    monkeypatch.setattr("os.execv", lambda program, arguments: started.append(arguments[3:]))
+    monkeypatch.chdir(ROOT)
+    lab.open_lab([])
+    monkeypatch.chdir(tmp_path)
+    first = min((ROOT / "notebooks").glob("*.ipynb"))
+    edited = lab.FOLDER / "notebooks" / first.name
+    edited.parent.mkdir(parents=True)
+    edited.write_text("mine")
+    lab.open_lab(["--no-browser"])
+    lab.open_lab([".", "--no-browser"])
+    assert started == [
+        ["--LabApp.default_url=/lab/tree/notebooks"],
+        ["--LabApp.default_url=/lab/tree/workbench-notebooks/notebooks", "--no-browser"],
+        [".", "--no-browser"],
+    ]
+    assert edited.read_text() == "mine" and len([*edited.parent.iterdir()]) == len([*first.parent.glob("*.ipynb")])
+    assert len(wb.Results.load(edited.parent / "../data/h200/moe")) == len(wb.Results.load(ROOT / "data/h200/moe"))

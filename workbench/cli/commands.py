@@ -1,7 +1,5 @@
 """The subcommands. Each parses its options, calls the package and prints."""
 
-import importlib.util
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +12,7 @@ import workbench as wb
 from ..display import printable, printable_lines
 from ..progress import notice
 from . import options as o
+from .lab import open_lab
 
 app = typer.Typer(
     help="Profile and benchmark hybrid CPU/GPU decoding of GGUF language models.",
@@ -148,7 +147,5 @@ def report(
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def lab(context: typer.Context) -> None:
-    """Open JupyterLab here. Further arguments go to it."""
-    if importlib.util.find_spec("jupyterlab") is None:
-        raise wb.WorkbenchError("JupyterLab is not installed; install the workbench with its [lab] extra")
-    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *context.args])
+    """Open the notebooks in JupyterLab; outside a checkout, a copy of them. Further arguments go to JupyterLab."""
+    open_lab(context.args)

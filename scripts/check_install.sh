@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Installs the workbench in a fresh environment, and uses it outside the checkout as a new user would.
+# It builds a wheel, unless it is given what pip should install, such as git+file:///path/to/a/clone.
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$scratch"' EXIT
+cd "$scratch"
+unset PYTHONPATH
+export JUPYTER_CONFIG_DIR=$scratch/jupyter JUPYTER_DATA_DIR=$scratch/jupyter
+
+"${PYTHON:-python3}" -m venv env
+export PATH=$scratch/env/bin:$PATH
+[ $# -gt 0 ] || pip wheel --quiet --no-deps "$checkout"
+pip install --quiet --no-compile "workbench[lab] @ ${1:-file://$(echo "$scratch"/*.whl)}"
+
+workbench bench random:tiny --prompt 16 --tokens 8 --repeats 2 --out first >/dev/null
+grep -q ',ok,' first/runs.csv
+
+workbench lab --no-browser --allow-root --ip=127.0.0.1 >lab.log 2>&1 &
+for _ in $(seq 120); do
+  grep -q 'is running at' lab.log && break
+  sleep 0.5
+done
+grep 'is running at' lab.log || { cat lab.log; exit 1; }
+diff <(cd "$checkout/notebooks" && ls -- *.ipynb) <(ls workbench-notebooks/notebooks)
+jupyter execute workbench-notebooks/notebooks/04_*.ipynb
+echo "The installed workbench runs bench and lab."
