@@ -1,4 +1,3 @@
-import contextlib
 import struct
 
 import gguf
@@ -8,12 +7,13 @@ import pytest
 import workbench as wb
 
 from ..support import DATA
+from . import fuzzing
 
 U32, STRING, ARRAY = 4, 8, 9
 
 
 def text(value):
-    return struct.pack("<Q", len(value)) + value.encode()
+    return struct.pack("<Q", len(value.encode())) + value.encode()
 
 
 def key(name, kind, payload):
@@ -89,16 +89,5 @@ def test_a_tensor_of_unknown_type_is_sized_by_its_neighbour(tmp_path):
     assert (unknown.dtype, unknown.nbytes) == ("unknown type 999", 96)
 
 
-def test_a_damaged_header_runs_or_raises_our_error(tmp_path):
-    original, rng, ran = (DATA / "qwen3.gguf").read_bytes(), np.random.default_rng(0), 0
-    for attempt in range(400):
-        damaged = bytearray(original)
-        for at in rng.integers(4, 2200, rng.integers(1, 3)):
-            damaged[at] = rng.choice([0, 1, 255, damaged[at] ^ 1, rng.integers(256)])
-        path = tmp_path / f"{attempt}.gguf"
-        path.write_bytes(damaged)
-        with contextlib.suppress(wb.WorkbenchError), wb.Decoder(path, context=8, threads=1) as decoder:
-            decoder.prefill([1, 2, 3])
-            ran += 1
-        path.unlink()
-    assert 0 < ran < 400
+def test_a_damaged_model_runs_or_raises_our_error(tmp_path):
+    assert 30 < sum(fuzzing.attempt(seed, tmp_path) for seed in range(300)) < 270
