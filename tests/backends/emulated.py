@@ -37,6 +37,7 @@ SLOW = {
     "neon-dot": (
         r"test_attention\[(?!.*-22-22-fused)"  # long contexts, but for small heads
         r"|test_attention_over_a_quantised_cache\[(?!.*-96-32-q8_0/q8_0)"
+        r"|test_windows_sinks|test_a_latent_cache.*-576-"  # the reference models have these in small
         r"|test_experts.*(?<!Q4_K)-600"
     ),
     # This build differs from the other in its integer dot product alone.

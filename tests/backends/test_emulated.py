@@ -9,7 +9,7 @@ from workbench.backends.args import C
 from workbench.backends.base import Call
 
 from ..decoder.test_logits import check_against
-from ..support import REFERENCE_MODELS, TINY, reference_case
+from ..support import REFERENCE_MODELS, TINY, nmse, reference_case
 from .emulated import CORES, emulated_backend
 
 
@@ -36,9 +36,10 @@ def test_reference_models(arm, name):
 
 @pytest.mark.parametrize("arm", CORES, indirect=True)
 def test_a_quantised_model(arm):
-    tokens = np.random.default_rng(1).integers(0, 512, 32)
-    with wb.Decoder(TINY, context=32, batch=14, threads=3) as decoder:
-        check_against(decoder, tokens, decoder.schedule.program.reference(tokens), 5e-3)
+    tokens = np.random.default_rng(1).integers(0, 512, 12)
+    with wb.Decoder(TINY, context=12, threads=3) as decoder:
+        logits = [decoder.prefill(tokens[:9]), *map(decoder.step, tokens[9:])]
+        assert nmse(logits, decoder.schedule.program.reference(tokens)[8:]) <= 5e-3
 
 
 @pytest.mark.parametrize("arm", ["neon"], indirect=True)
