@@ -18,10 +18,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from workbench import backends
 from workbench.backends.args import C
 from workbench.backends.base import STAMP_CAPACITY, Backend, Call, HostBlock, Queue, Resident
 from workbench.backends.cpu.build import build_library
 from workbench.errors import OutOfMemoryError
+from workbench.ops import Activation
 from workbench.storage import cached
 from workbench.units import round_up
 
@@ -155,9 +157,6 @@ class EmulatedBackend(Backend):
         return {"name": f"emulated {self.core}", "kernels": self.server().call("instruction_set")}
 
 
-emulated_backend = functools.cache(EmulatedBackend)
-
-
 class EmulatedQueue(Queue):
     def __init__(self, server, memory, threads):
         self._server, self._memory = server, memory
@@ -165,6 +164,7 @@ class EmulatedQueue(Queue):
         self._stamps = memory.allocate(8 * STAMP_CAPACITY)
 
     def prepare(self, work, first_stamp, repeated):
+        work = [step for item in work for step in getattr(item, "steps", [item])]  # a compound op as its calls
         blocks = [self._memory.copy_of(call.args) for call in work]
         calls = [(call.kernel, block.address) for call, block in zip(work, blocks, strict=True)]
         blocks.append(self._memory.copy_of(np.array(calls, np.int64)))  # as Call in pool.c
@@ -181,3 +181,19 @@ class EmulatedQueue(Queue):
         if self._pool and self._server.alive:
             self._server.call("pool_close", self._pool)
         self._pool = None
+
+
+emulated_backend = functools.cache(EmulatedBackend)
+
+
+def replace_the_cpu(name, monkeypatch):
+    """Decoders and `wb.ops` then run on the emulated core."""
+    backend, adopt = emulated_backend(name), Activation._adopt
+
+    def adopt_shared(self, block, *rest):  # an Activation made from an array starts in NumPy's memory
+        outside = isinstance(block, HostBlock) and not 0 <= block.address - SharedMemory.ADDRESS < SharedMemory.BYTES
+        adopt(self, backend.memory.copy_of(block.array.reshape(-1).view(np.uint8)) if outside else block, *rest)
+
+    monkeypatch.setitem(backends._backends, "cpu", backend)
+    monkeypatch.setattr(Activation, "_adopt", adopt_shared)
+    return backend

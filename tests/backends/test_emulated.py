@@ -4,20 +4,17 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench import backends
 from workbench.backends.args import C
 from workbench.backends.base import Call
 
 from ..decoder.test_logits import check_against
 from ..support import REFERENCE_MODELS, TINY, nmse, reference_case
-from .emulated import CORES, emulated_backend
+from .emulated import CORES, replace_the_cpu
 
 
 @pytest.fixture
 def arm(request, monkeypatch):
-    """Takes the place of this machine's CPU."""
-    monkeypatch.setitem(backends._backends, "cpu", emulated_backend(request.param))
-    return backends.get_backend("cpu")
+    return replace_the_cpu(request.param, monkeypatch)
 
 
 @pytest.mark.parametrize(("arm", "kernels"), [("neon-dot", "NEON DotProd"), ("neon", "NEON")], indirect=["arm"])
