@@ -2,9 +2,10 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 import workbench as wb
-from workbench.cli import lab
+from workbench.cli import app, lab
 
 from .support import ROOT, TINY, rewrite
 
@@ -29,6 +30,10 @@ def test_bench_then_compare_then_report(tmp_path):
     regressed = workbench("compare", tmp_path / "a", tmp_path / "b")
     assert regressed.returncode == 1 and "slower" in regressed.stdout
     assert workbench("report", tmp_path / "a").stdout.strip() == str(tmp_path / "a" / "report.html")
+
+
+def test_the_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"workbench {wb.__version__}\n"
 
 
 def test_generate_prints_only_the_text(smollm2):

@@ -96,7 +96,13 @@ def test_metadata_that_cannot_be_right_is_named(metadata, cause, whole, tmp_path
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [("nowhere.gguf", "No such file"), (DATA, "several models"), (7, "is a path"), ("x" * 300, "too long")],
+    [
+        ("nowhere.gguf", "No such file"),
+        (DATA, "several models"),
+        (7, "is a path"),
+        ("owner/repo:Q4_K_M", "hf:OWNER"),
+        ("x" * 300, "too long"),
+    ],
 )
 def test_sources_that_are_no_model(source, cause):
     with pytest.raises(wb.ModelError, match=cause):

@@ -1,5 +1,4 @@
 import csv
-import itertools
 import json
 import re
 import shutil
@@ -10,6 +9,7 @@ import pytest
 import workbench as wb
 
 from ..support import DATA, quick_bench
+from ..test_hostile_text import assert_no_formula
 
 
 def assert_same(a, b):
@@ -81,10 +81,7 @@ def test_text_from_a_model_is_no_formula_and_comes_back_whole(tmp_path):
     results.runs, results.ops = results.runs.assign(**hostile), results.ops.assign(dtype="\t=1", role="#NAME?")
     results.save(tmp_path)
     assert list(pd.read_csv(tmp_path / "runs.csv")["model"]) == ["'=cmd|x"] * 2
-    for name, delimiter in itertools.product(["runs.csv", "ops.csv"], ",;"):
-        with (tmp_path / name).open(newline="", encoding="utf-8") as file:
-            cells = [cell for row in csv.reader(file, delimiter=delimiter) for cell in row]
-        assert not [cell for cell in cells if re.match(r"\s*([=+@]|-\D)", cell)]
+    assert_no_formula(tmp_path)
     assert wb.Results.load(tmp_path).runs[[*hostile]].values.tolist() == results.runs[[*hostile]].values.tolist()
 
 

@@ -1,6 +1,7 @@
 """Turns what the user names into a GGUF file: a path, `hf:...` or `random:...`."""
 
 import os
+import re
 from pathlib import Path
 
 from ..errors import ModelError
@@ -8,6 +9,7 @@ from ..model import Model
 
 DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 OFFLINE_MODEL = "random:smollm2-135m:Q8_0"
+_MEANT_FOR_THE_HUB = re.compile(r"https?://.*|\w[\w.-]*/[\w.:-]+(?<!\.gguf)")
 
 Source = Model | str | os.PathLike[str]
 
@@ -31,7 +33,10 @@ def load(source: Source) -> Model:
         from .hub import hub_model_file
 
         return Model(hub_model_file(source.removeprefix("hf:")))
-    return Model(Path(os.path.expanduser(source)))
+    path = os.path.expanduser(source)
+    if not os.path.lexists(path) and _MEANT_FOR_THE_HUB.fullmatch(path):
+        raise ModelError(f"{path}: No such file or directory; a model on the hub is hf:OWNER/REPO[/FILE or :QUANT]")
+    return Model(Path(path))
 
 
 def load_default() -> Model:
