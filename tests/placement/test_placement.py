@@ -76,6 +76,8 @@ def test_the_caches_size_uses_the_head_size_and_a_padded_context(tmp_path):
         (" CPU ", Placement(0)),
         ("Gpu", Placement()),
         ("cuda:1", Placement(gpu="cuda:1")),
+        ("GPU1", Placement(gpu="cuda:1")),
+        ("GPU -NGL ALL --No_KV_Offload -ctk Q8_0 --fit off", Placement(kv_on_cpu=True, kv_types=("q8_0", "f16"))),
         ("--n-gpu-layers=7 --no-kv-offload -dev CUDA1", Placement(7, kv_on_cpu=True, gpu="cuda:1")),
         ("-nkvo 0 -ngl 3 -ctk f16", Placement(3)),
         (
@@ -95,11 +97,33 @@ def test_flags_parse_and_are_written_back(text, placement):
         ("-ot ffn", "REGEX=CPU"), ("-ot (=CPU", "regular expression"), ("-ot x=Vulkan0", "Vulkan0"),
         ("-ot 'x=CPU", "quotation"), ("-ts 1,1", "-ts.*several GPUs"), ("-sm row", "-sm.*several GPUs"),
         ("-ot x=CUDA1", "several GPUs"), ("-dev CUDA0,CUDA1", "several GPUs"), ("-ctk q4_0", "q4_0"), (16, "not 16"),
+        ("-ngll 5", "'-ngll'"), ("llama-server -m m.gguf --fit on", "--fit.*planner"), ("-ngl auto", "auto.*planner"),
+        ("llama-server --tensor-split 3,1", "--tensor-split"), ("llama-server --rpc a:1", "--rpc"),
+        ("llama-server -mg 1", "-mg"), ("llama-server --swa-full", "--swa-full"), ("llama-bench -fitt 512", "-fitt"),
+        ("LLAMA_ARG_N_GPU_LAYERS=9 llama-server", "LLAMA_ARG_N_GPU_LAYERS"),
     ],
 )  # fmt: skip
 def test_a_bad_placement_names_the_cause(text, cause):
     with pytest.raises(wb.PlacementError, match=cause):
         Placement.parse(text)
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["$ CUDA_VISIBLE_DEVICES=0 ./build/bin/llama-server --new-flag 1 2", r"C:\llama\llama-server.exe ^" + "\r\n", ""],
+)
+def test_a_pasted_command_line_keeps_its_placement_and_reports_the_rest(start):
+    line = (
+        start
+        + r""" -m "my models/q.gguf" --api-key=SECRET -c 8192 --jinja \
+        -ngl 99 --seed -1 -ot "blk\\.1\\.ffn=CPU" --chat-template-kwargs '{"a": "-ngl 3"}' \
+        -fa on -ctv q8_0 -mg 0 --port 8080 > server.log 2>&1 &"""
+    )
+    with pytest.warns(wb.WorkbenchWarning, match="ignored.* -m, --api-key, -c, --jinja, --seed,.* --port$") as caught:
+        placement = Placement.parse(line)
+    assert placement == Placement(99, (Rule(r"blk\.1\.ffn", "cpu"),), kv_types=("f16", "q8_0"))
+    assert Placement.parse(str(placement)) == placement
+    assert "SECRET" not in f"{placement} {caught[0].message}" and "gguf" not in str(placement)
 
 
 def test_sizes():

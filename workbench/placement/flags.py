@@ -2,12 +2,14 @@
 
 import re
 import shlex
+import warnings
 from typing import Any
 
 from ..device_names import CPU, device_name
-from ..errors import PlacementError
+from ..errors import PlacementError, WorkbenchWarning
 from ..model.config import MAX_BLOCKS
 from ..units import parse_size
+from .command_line import drop_program, is_flag, is_unrelated, split
 from .rules import Rule, parse_rules
 
 _LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
@@ -20,8 +22,12 @@ _EXPERTS, _DENSE_FFN = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps", r"\.ffn_(up|do
 _FIRST_BLOCKS = {"-ncmoe": _EXPERTS, "--n-cpu-moe": _EXPERTS, "-ncffn": _DENSE_FFN, "--n-cpu-ffn": _DENSE_FFN}
 _REFUSED = {
     ("-ts", "--tensor-split", "-sm", "--split-mode"): "a split over several GPUs",
-    ("-fit", "--fit"): "llama.cpp's own planner",
+    ("-fit", "--fit", "-fitt", "--fit-target", "-fitc", "--fit-ctx"): "llama.cpp's own planner",
+    ("-mg", "--main-gpu"): "choosing among several GPUs other than by -dev",
+    ("-rpc", "--rpc"): "a device on another machine",
+    ("--swa-full",): "a full-size cache for sliding-window blocks",
 }
+_HARMLESS = {"-fit": ("off", "0", "false"), "--fit": ("off", "0", "false"), "-mg": ("0",), "--main-gpu": ("0",)}
 PRESETS = {
     "cpu": "-ngl 0",
     "gpu": "-ngl all",
@@ -35,72 +41,93 @@ PRESETS = {
 
 
 def parse_flags(text: str) -> dict[str, Any]:
-    """Keyword arguments for Placement. As in llama.cpp, everything goes to the GPU unless -ngl says less."""
-    words = _split(text)
-    if words[0].lower() in PRESETS:
-        words[:1] = _split(PRESETS[words[0].lower()])
-    fields: dict[str, Any] = {"rules": (), "kv_types": ["f16", "f16"]}
+    """Keyword arguments for Placement. As in llama.cpp, everything goes to the GPU unless -ngl says less.
 
-    def argument(flag: str) -> str:
+    Flags that place nothing draw a warning. Their values, which may be paths or keys, are never repeated.
+    """
+    words = split(text)
+    is_command, preset = drop_program(words), ""
+    if words and words[0].lower() in PRESETS:
+        preset = words.pop(0).lower()
+    fields: dict[str, Any] = {"rules": (), "kv_types": ["f16", "f16"]}
+    kept, ignored = [preset] * bool(preset), []
+    words_of_preset = split(PRESETS[preset]) if preset else []
+    while words_of_preset:
+        _read(words_of_preset.pop(0), words_of_preset, fields)
+    while words:
+        flag = words.pop(0)
+        if is_flag(flag):
+            flag, *value = flag.split("=", 1)
+            flag, words[:0] = flag.lower().replace("_", "-"), value
+        following = list(words)
+        if _read(flag, words, fields):
+            kept += [flag, *following[: len(following) - len(words)]]
+        elif is_command or is_unrelated(flag):
+            ignored += [flag] * is_flag(flag)
+            while words and not is_flag(words[0]):
+                words.pop(0)
+        else:
+            raise PlacementError(
+                f"cannot read {flag!r} in the placement; use one of {', '.join(PRESETS)}, or llama.cpp's flags "
+                "-ngl N, -ot REGEX=CPU, --cpu-moe, --n-cpu-moe N, --n-cpu-ffn N, -nkvo, -ctk, -ctv and -dev"
+            )
+    if ignored:
+        message = f"ignored, because they place nothing: {', '.join(dict.fromkeys(ignored))}"
+        warnings.warn(message, WorkbenchWarning, stacklevel=3)
+    is_rewritten = is_command or ignored or kept == [preset]
+    return fields | {"label": (shlex.join(kept) or "gpu") if is_rewritten else text}
+
+
+def _read(flag: str, words: list[str], fields: dict[str, Any]) -> bool:
+    """Take a placement flag's value from `words` into `fields`; False if it is no such flag."""
+
+    def argument() -> str:
         if not words:
-            raise PlacementError(f"placement {text!r}: {flag} needs a value")
+            raise PlacementError(f"{flag} needs a value")
         return words.pop(0)
 
     def switch() -> bool:
         """llama-bench writes a 0 or a 1 after such a flag."""
         return words[:1] not in (["0"], ["1"]) or words.pop(0) == "1"
 
-    while words:
-        flag = words.pop(0)
-        if flag.startswith("-") and "=" in flag:
-            flag, value = flag.split("=", 1)
-            words.insert(0, value)
-        if flag in _LAYERS:
-            fields["gpu_layers"] = _layers(flag, argument(flag))
-        elif flag in _OVERRIDE:
-            fields["rules"] += tuple(parse_rules(argument(flag)))
-        elif flag in ("-cmoe", "--cpu-moe"):
-            fields["rules"] += (Rule(_EXPERTS, CPU),)
-        elif flag in _FIRST_BLOCKS:
-            if blocks := "|".join(map(str, range(min(_count(flag, argument(flag)), MAX_BLOCKS)))):
-                fields["rules"] += (Rule(rf"blk\.({blocks}){_FIRST_BLOCKS[flag]}", CPU),)
-        elif flag in _KV_ON_CPU:
-            fields["kv_on_cpu"] = switch()
-        elif flag in _NO_OFFLOAD:
-            fields |= {"offload_batch": None} if switch() else {}
-        elif flag == "--offload-batch":
-            fields["offload_batch"] = _count(flag, argument(flag))
-        elif flag == "--headroom":
-            fields["headroom"] = parse_size(argument(flag))
-        elif flag in _DEVICE:
-            fields["gpu"] = _device(flag, argument(flag))
-        elif flag in _KV_TYPE:
-            fields["kv_types"][_KV_TYPE[flag]] = argument(flag).lower()
-        else:
-            for flags, feature in _REFUSED.items():
-                if flag in flags:
-                    raise PlacementError(f"{flag}: {feature} is not supported")
-            raise PlacementError(
-                f"placement {text!r}: cannot read {flag!r}; use one of {', '.join(PRESETS)}, or llama.cpp's flags "
-                "-ngl N, -ot REGEX=CPU, --cpu-moe, --n-cpu-moe N, --n-cpu-ffn N, -nkvo, -ctk, -ctv and -dev"
-            )
-    return fields
-
-
-def _split(text: str) -> list[str]:
-    lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split = True
-    lexer.commenters = lexer.escape = ""  # backslashes belong to the regexes
-    try:
-        words = list(lexer)
-    except ValueError as error:
-        raise PlacementError(f"placement {text!r}: {str(error).lower()}") from None
-    if not words:
-        raise PlacementError("the placement is empty; use cpu, gpu, or flags such as '-ngl 16'")
-    return words
+    if flag in _LAYERS:
+        fields["gpu_layers"] = _layers(flag, argument())
+    elif flag in _OVERRIDE:  # no tensor has a backslash in its name, so a doubled one was meant for the shell
+        fields["rules"] += tuple(parse_rules(argument().replace("\\\\", "\\")))
+    elif flag in ("-cmoe", "--cpu-moe"):
+        fields["rules"] += (Rule(_EXPERTS, CPU),)
+    elif flag in _FIRST_BLOCKS:
+        if blocks := "|".join(map(str, range(min(_count(flag, argument()), MAX_BLOCKS)))):
+            fields["rules"] += (Rule(rf"blk\.({blocks}){_FIRST_BLOCKS[flag]}", CPU),)
+    elif flag in _KV_ON_CPU:
+        fields["kv_on_cpu"] = switch()
+    elif flag in ("-kvo", "--kv-offload"):
+        fields["kv_on_cpu"] = False
+    elif flag in _NO_OFFLOAD:
+        fields |= {"offload_batch": None} if switch() else {}
+    elif flag == "--op-offload":
+        fields.pop("offload_batch", None)
+    elif flag == "--offload-batch":
+        fields["offload_batch"] = _count(flag, argument())
+    elif flag == "--headroom":
+        fields["headroom"] = parse_size(argument())
+    elif flag in _DEVICE:
+        fields["gpu"] = _device(flag, argument())
+    elif flag in _KV_TYPE:
+        fields["kv_types"][_KV_TYPE[flag]] = argument().lower()
+    elif words and words[0].lower() in _HARMLESS.get(flag, ()):
+        words.pop(0)
+    else:
+        for flags, feature in _REFUSED.items():
+            if flag in flags:
+                raise PlacementError(f"{flag}: {feature} is not supported")
+        return False
+    return True
 
 
 def _layers(flag: str, value: str) -> int | None:
+    if value.lower() == "auto":
+        raise PlacementError(f"{flag} auto: llama.cpp's own planner is not supported; `workbench plan` finds a count")
     return None if value.lower() in ("all", "-1") else _count(flag, value)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -53,15 +54,15 @@ class Placement:
 
     @classmethod
     def parse(cls, given: Placement | str) -> Placement:
-        """From a preset's name, in any case, or from llama.cpp flags."""
+        """From a preset's name, in any case, from llama.cpp flags, or from a whole llama.cpp command line."""
         if isinstance(given, Placement):
             return given
         if not isinstance(given, str):
             raise PlacementError(f"a placement is a Placement or a string such as '-ngl 16', not {given!r}")
         text = given.strip()
-        if text.lower().startswith("cuda"):
+        if re.fullmatch(r"cuda\S*|gpu:?\d+", text, re.IGNORECASE):
             return cls(gpu=text, label=device_name(text))
-        return cls(**parse_flags(text), label=text.lower() if text.lower() in PRESETS else text)
+        return cls(**parse_flags(text))
 
     @property
     def flags(self) -> list[str]:
