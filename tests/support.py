@@ -15,6 +15,7 @@ from workbench.sources.writer import PlannedTensor, write_gguf
 DATA = Path(__file__).with_name("data")
 ROOT = Path(__file__).parents[1]
 REFERENCE_MODELS = ["llama", "llama3-rope", "qwen2", "qwen3", "qwen3moe", "mixtral"]
+REFERENCE_MODELS += ["gpt-oss", "deepseek2", "glm4moe", "qwen3next", "qwen35moe", "gemma3", "gemma4", "gemma4-moe"]
 TINY_MOE = "random:tiny-moe:Q4_K_M"
 TINY = "random:tiny:Q4_K_M"
 

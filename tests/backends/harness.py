@@ -57,8 +57,8 @@ class Harness:
         tokens = len(inputs[0])
         addresses = {value: self.put(x) for value, x in zip(op.inputs, inputs, strict=True)}
         addresses |= {value: self.poison(value.nbytes(tokens)) for value in op.outputs}
-        if hasattr(op, "cache") and op.cache not in self.caches:
-            self.caches[op.cache] = self.poison(op.cache.nbytes(self.capacity))
+        if op.carried and op.carried not in self.caches:
+            self.caches[op.carried] = self.poison(op.carried.nbytes(self.capacity))
         if isinstance(op, Route):
             self.caches[op.routing] = self.put(np.zeros(op.routing.experts, np.int32))
         weights = {tensor: self.runner.acquire([tensor])[tensor] for tensor in op.tensors}

@@ -14,11 +14,16 @@ from ..support import random_tensor
 
 FIXED = [value for value in vars(sources).values() if isinstance(value, sources.KernelSpec)]
 FAMILIES = {
-    "rows": FIXED + [sources.gather(dtype) for dtype in WEIGHT_TYPES],
+    "rows": FIXED + [sources.gather(dtype) for dtype in WEIGHT_TYPES] + [sources.delta_rule(21)],
     "attention": [
-        sources.attention(stage, *caches)
+        sources.attention(stage, keys, values, rows[stage == "prefill"], latent=keys[0] == 576)
         for stage in ("prepare", "prefill", "decode")
-        for caches in [((128, False), (128, False), 4), ((22, False), (22, False), 1), ((96, True), (256, True), 8)]
+        for keys, values, rows in [
+            ((128, False), (128, False), (4, 16)),
+            ((22, False), (22, False), (1, 16)),
+            ((96, True), (256, True), (8, 16)),
+            ((576, True), (512, True), (8, 8)),
+        ]
     ],
     **{
         kind: [

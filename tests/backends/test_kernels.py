@@ -21,6 +21,7 @@ from workbench.opset import (
     Route,
     Routing,
     Softmax,
+    Splice,
     Value,
 )
 from workbench.opset.reference import MAPS
@@ -48,18 +49,13 @@ def vector(rng, size, mean=0.0):
     return Tensor.from_array(rng.normal(mean, 0.3, size))
 
 
-def rotation(size, pairs, adjacent):
-    return Rotation(Tensor.from_array(1e4 ** -(np.arange(pairs) / pairs)), size, adjacent, 1.1)
+def rotation(size, pairs, adjacent, first=0):
+    return Rotation(Tensor.from_array(1e4 ** -(np.arange(pairs) / pairs)), size, adjacent, 1.1, first)
 
 
 def row_lengths(dtype):
     block = block_size(dtype)[0]
     return {1: [37, 200, 2312], 32: [32, 352, 2336], 256: [256, 768, 2304]}[block]
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(7)
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
@@ -156,12 +152,30 @@ def test_elementwise(backend, function, tokens, width, repeat, rng):
         assert harness.error(Map(inputs=inputs, outputs=values(width), function=function), arrays) <= F32
 
 
+def test_a_second_operand_can_be_a_constant_or_one_number_a_row(backend, rng):
+    x, common = 4 * normal(rng, 5, 4099), {"outputs": values(4099)}
+    capped = Map(inputs=values(4099), function="SoftCap", constant=6.0, **common)
+    gated = Map(inputs=values(4099, 1), function="SigmoidGate", **common)
+    with Harness(backend) as harness:
+        assert harness.error(capped, [x]) <= F32
+        assert harness.error(gated, [x, normal(rng, 5, 1)]) <= F32
+
+
+@pytest.mark.parametrize(("tokens", "runs", "parts"), [(1, 1, [range(3, 4)]), (70, 5, [range(1, 30), range(7, 41)])])
+def test_splice(backend, tokens, runs, parts, rng):
+    inputs, width = values(runs * 33, runs * 41)[: len(parts)], runs * sum(map(len, parts))
+    op = Splice(inputs=inputs, outputs=values(width), parts=tuple(parts), runs=runs)
+    with Harness(backend) as harness:
+        assert harness.error(op, [normal(rng, tokens, value.width) for value in inputs]) == 0
+
+
 @pytest.mark.parametrize("adjacent", [True, False])
 @pytest.mark.parametrize(
-    ("tokens", "size", "pairs", "position"), [(1, 128, 64, 131000), (9, 21, 7, 0), (3, 320, 160, 77)]
+    ("tokens", "size", "pairs", "first", "position"),
+    [(1, 128, 64, 0, 131000), (9, 21, 7, 0, 0), (3, 320, 160, 0, 77), (2, 300, 9, 141, 5)],
 )
-def test_rope(backend, adjacent, tokens, size, pairs, position, rng):
-    op = Rope(inputs=values(5 * size), outputs=values(5 * size), rotation=rotation(size, pairs, adjacent))
+def test_rope(backend, adjacent, tokens, size, pairs, first, position, rng):
+    op = Rope(inputs=values(5 * size), outputs=values(5 * size), rotation=rotation(size, pairs, adjacent, first))
     with Harness(backend) as harness:
         assert harness.error(op, [normal(rng, tokens, 5 * size)], position) <= F32
 

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
+from workbench.tokenizer.bpe import PRE_TOKENIZERS
 
 from ..support import TINY, rewrite, shared, tool
 
@@ -30,15 +31,31 @@ def test_llama_cpps_vectors(name):
         assert model.tokenizer.decode(ids) == text
 
 
-@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "smollm", "tekken", "smaug-bpe", "default"])
+@pytest.mark.parametrize("pre", [name for name in PRE_TOKENIZERS if name != "gpt-2"])
 def test_pre_tokenizers_agree_with_llama_tokenize(pre, tmp_path):
     source, cases = vectors("gpt-2")
     model = wb.load(rewrite(source, tmp_path / "vocabulary.gguf", {"tokenizer.ggml.pre": pre}))
     for text in (AWKWARD, "".join(text for text, _ in cases), "|".join(text for text, _ in cases)):
-        (tmp_path / "text").write_bytes(text.encode())
-        command = [tool("llama-tokenize"), "-m", model.path, "-f", tmp_path / "text", "--ids", "--no-escape"]
-        printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        assert model.tokenizer.encode(text) == json.loads(printed.splitlines()[-1])
+        assert model.tokenizer.encode(text) == llama_tokenize(model, text, tmp_path)
+
+
+def llama_tokenize(model, text, folder):
+    (folder / "text").write_bytes(text.encode())
+    command = [tool("llama-tokenize"), "-m", model.path, "-f", folder / "text", "--ids", "--no-escape"]
+    return json.loads(subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[-1])
+
+
+def test_gemma4s_tokenizer_merges_across_spaces_and_falls_back_on_bytes(tmp_path):
+    merges = ["t h", "th e", "▁ the", "▁ ▁", "e ▁", "\n \n", "e \n"]
+    pieces = ["<bos>", *(f"<0x{n:02X}>" for n in range(256)), *"▁the\n", *(m.replace(" ", "") for m in merges)]
+    vocabulary = {"model": "gemma4", "tokens": pieces, "merges": merges, "bos_token_id": 0, "add_bos_token": False}
+    vocabulary["token_type"] = [3] + [6] * 256 + [1] * (len(pieces) - 257)
+    changes = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    model, text = wb.load(rewrite(wb.load(TINY), tmp_path / "m.gguf", changes)), "the the  he é\n\ne\nt"
+    ids = model.tokenizer.encode(text)
+    expected = ["<bos>", "the", "▁the", "▁▁", "h", "e▁", "<0xC3>", "<0xA9>", "\n\n", "e", "\n", "t"]
+    assert [pieces[token] for token in ids] == expected and model.tokenizer.decode(ids) == text
+    assert ids == llama_tokenize(model, text, tmp_path)
 
 
 @functools.cache

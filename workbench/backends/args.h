@@ -8,11 +8,16 @@
 
 typedef enum { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q2_K, Q3_K, Q8_K, IQ4_NL, IQ4_XS, MXFP4,
                IQ3_XXS, IQ3_S, IQ2_XXS, IQ2_XS, IQ2_S, IQ1_S, IQ1_M } Format;
-typedef enum { MAP_COPY, MAP_SILU, MAP_SWIGLU, MAP_MUL, MAP_ADD } MapFunction;
+typedef enum { MAP_COPY, MAP_SILU, MAP_SWIGLU, MAP_MUL, MAP_ADD, MAP_GEGLU, MAP_CLAMPEDSWIGLU, MAP_SIGMOIDGATE,
+               MAP_SOFTCAP } MapFunction;
 typedef enum { KERNEL_GATHER, KERNEL_LINEAR, KERNEL_NORM, KERNEL_ROPE, KERNEL_SOFTMAX, KERNEL_MAP,
-               KERNEL_ATTENTION, KERNEL_READ, KERNEL_ROUTE, KERNEL_COMBINE, KERNEL_OTHER } Kernel;
+               KERNEL_ATTENTION, KERNEL_READ, KERNEL_ROUTE, KERNEL_COMBINE, KERNEL_OTHER, KERNEL_SPLICE,
+               KERNEL_CONVOLUTION, KERNEL_DELTA_RULE } Kernel;
 
 #define MAX_EXPERTS 1024
+#define MAX_HEAD_SIZE 576
+#define MAX_TAPS 8
+#define MAX_STATE_SIZE 256
 #define MAX_SPLITS 64 /* pieces that one token's attention is cut into along the context */
 
 typedef struct {
@@ -27,7 +32,7 @@ typedef struct {
 
 typedef struct {
     const void *data;
-    const float *bias; /* optional */
+    const float *bias; /* optional; each expert has its own */
     float *out;
     int format;
     int rows; /* of one expert, where there are experts */
@@ -52,14 +57,14 @@ typedef struct {
 
 #define EXPERT_OF(r, slot) ((int)(r)->ids[(long long)((slot) / (r)->used) * (r)->stride + (slot) % (r)->used])
 
-/* out = matrix * norm(x) + bias for each matrix; all are dense or all quantised. With `gated`, the one
- * output is silu(first) * second. `residual` is added to the one output. */
+/* out = matrix * norm(x) + bias for each matrix; all are dense or all quantised. Unless `gated` is 0, the one
+ * output is that MapFunction of the first and the second. `residual` is added to the one output. */
 typedef struct {
     const float *x;
     const float *norm;     /* optional */
     const float *residual; /* optional */
     void *workspace;       /* x in the form that the kernel multiplies */
-    Matrix matrices[3];
+    Matrix matrices[4];
     Routing routing;
     int count;
     int columns;
@@ -70,7 +75,8 @@ typedef struct {
     float epsilon;
 } LinearArgs;
 
-/* Writes rows of `stride`: x, then the `used` best experts, then their weights. Counts each choice. */
+/* Writes rows of `stride`: x, then the `used` best experts, then their weights. Counts each choice.
+ * The op Route says what the settings mean. */
 typedef struct {
     const float *x;
     const float *logits;
@@ -81,6 +87,13 @@ typedef struct {
     int stride;
     int experts;
     int used;
+    const float *bias;          /* optional */
+    const float *expert_scales; /* optional */
+    int sigmoid;
+    int normalised;
+    int groups;
+    int groups_used;
+    float scale;
 } RouteArgs;
 
 typedef struct {
@@ -110,6 +123,7 @@ typedef struct {
     const float *frequencies; /* radians per position, one for each pair */
     int pairs;                /* 0 for no RoPE */
     int adjacent;             /* pairs are (2i, 2i + 1), or else (i, i + pairs) */
+    int first;                /* the element from which they are counted */
     float magnitude;
     float epsilon;
 } HeadArgs;
@@ -125,26 +139,73 @@ typedef struct {
 
 typedef struct {
     const float *a;
-    const float *b; /* optional; repeats after `period` numbers */
+    const float *b; /* optional; repeats after `period` numbers, or with `spread` has one for each period */
     float *out;
     int function;
     int count;
     int period;
+    int spread;
+    float constant; /* in place of an absent b */
 } MapArgs;
 
-/* Keys or values [kv_heads][capacity][size]: float16, or for q8_0 int8 with a float16 scale per 32. */
+/* `count` numbers of each run; runs lie `stride` apart. */
+typedef struct {
+    const float *x;
+    int count;
+    int stride;
+} Part;
+
+typedef struct {
+    Part parts[2];
+    float *out;
+    int runs;
+} SpliceArgs;
+
+typedef struct {
+    const float *x;
+    const float *weights; /* [channels][taps] */
+    float *state;         /* [taps - 1][channels]; not read at position 0 */
+    float *out;
+    int tokens;
+    int channels;
+    int taps;
+} ConvolutionArgs;
+
+/* The op DeltaRule has the formula. */
+typedef struct {
+    const float *mixed;
+    const float *alpha;
+    const float *beta;
+    const float *rates;
+    const float *offsets;
+    float *state; /* [value_heads][value][key]; not read at position 0 */
+    float *out;
+    int tokens;
+    int key_heads;
+    int value_heads;
+    int size;
+    int tiled;
+    float epsilon;
+} DeltaRuleArgs;
+
+#define KEY_HEAD_OF(a, head) ((a)->tiled ? (head) % (a)->key_heads : (head) / ((a)->value_heads / (a)->key_heads))
+
+/* Keys or values [kv_heads][capacity][stride]: float16, or for q8_0 int8 with a float16 scale per 32.
+ * Position p is row p % capacity. A cache that wraps around has a capacity that is a multiple of 16. */
 typedef struct {
     void *data;
     unsigned short *scales; /* optional */
+    int stride;             /* above the size where values are the starts of the keys */
 } Cache;
 
 /* Queries stand at positions [position, position + tokens). The `new_tokens` rows of k and v are
  * stored first, so that they end where the queries end. */
 typedef struct {
     const float *q;
-    const float *k;
-    const float *v;
+    const float *k; /* optional where no token is new */
+    const float *v; /* optional */
     float *out;
+    const float *sinks; /* optional */
     Cache keys;
     Cache values;
     float *workspace; /* prepared queries, then [heads][MAX_SPLITS][value_size + 2] partial results */
@@ -157,6 +218,7 @@ typedef struct {
     int head_size;
     int value_size;
     int capacity;
+    int window; /* positions that a query sees, its own included */
     float scale;
 } AttentionArgs;
 

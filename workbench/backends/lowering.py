@@ -8,10 +8,13 @@ from ..errors import UnsupportedError
 from ..model import Tensor
 from ..opset import (
     Attention,
+    Carried,
     Combine,
+    Convolution,
+    DeltaRule,
     Embed,
     Experts,
-    KVSpec,
+    HeadLinear,
     Linear,
     Map,
     Norm,
@@ -22,6 +25,7 @@ from ..opset import (
     Route,
     Routing,
     Softmax,
+    Splice,
     Value,
 )
 from ..opset.operands import VALUE_BYTES
@@ -29,7 +33,7 @@ from ..opset.workspace import input_bytes
 from .args import C
 from .base import Call, Resident
 
-MAX_HEAD_SIZE = 512  # as in the CPU's heads.h
+MAX_HEAD_SIZE = C.MAX_HEAD_SIZE
 MAX_ELEMENTS = 2**31 - 2**13  # of one activation: kernels count in int
 MAX_TOKENS = 2**15  # in one call: a grid's second dimension ends at 65,535
 
@@ -38,7 +42,7 @@ MAX_TOKENS = 2**15  # in one call: a grid's second dimension ends at 65,535
 class Addresses:
     value: Callable[[Value], int]
     weights: Mapping[Tensor, Resident]
-    state: Mapping[KVSpec | Routing, int]  # caches, and each router's counts of its choices
+    state: Mapping[Carried | Routing, int]  # caches, recurrent states, and each router's counts of its choices
     capacity: int
     workspace: int
 
@@ -67,21 +71,49 @@ def lower(op: Op, tokens: int, at: Addresses, new_tokens: int | None = None) -> 
         case Rope(rotation=rotation):
             size = _head_size(rotation.head_size)
             return Call(C.KERNEL_ROPE, C.RopeArgs(x, out, _head(None, rotation, at), rows, width // size, size))
-        case Map(function=function):
-            second = at.value(op.inputs[1]) if len(op.inputs) > 1 else None
-            period = op.inputs[-1].rows(tokens) * width
-            args = C.MapArgs(x, second, out, getattr(C, f"MAP_{function.upper()}"), rows * width, period)
+        case Map():
+            spread = op.inputs[-1].width < width
+            period = width if spread else op.inputs[-1].rows(tokens) * width
+            args = C.MapArgs(
+                x, _input(op, 1, at), out, _function(op.function), rows * width, period, spread, op.constant or 0
+            )
             return Call(C.KERNEL_MAP, args)
+        case Splice():
+            args = C.SpliceArgs(out=out, runs=rows * op.runs)
+            for index, (value, part) in enumerate(zip(op.inputs, op.parts, strict=True)):
+                args.parts[index] = C.Part(
+                    at.value(value) + part.start * VALUE_BYTES, len(part), value.width // op.runs
+                )
+            return Call(C.KERNEL_SPLICE, args)
+        case Convolution(taps=taps):
+            args = C.ConvolutionArgs(x, at.tensor(taps), at.state[op.state], out, rows, width, taps.columns)
+            return Call(C.KERNEL_CONVOLUTION, args)
+        case DeltaRule():
+            operands = *map(at.value, op.inputs), at.tensor(op.rates), at.tensor(op.offsets), at.state[op.state], out
+            args = C.DeltaRuleArgs(*operands, rows, op.key_heads, op.value_heads, op.size, op.tiled, op.epsilon)
+            return Call(C.KERNEL_DELTA_RULE, args)
         case Route(routing=r):
-            args = C.RouteArgs(x, at.value(op.inputs[1]), out, at.state[r], rows, r.width, width, r.experts, r.used)
+            args = C.RouteArgs(
+                *(x, at.value(op.inputs[1]), out, at.state[r], rows, r.width, width, r.experts, r.used),
+                *(at.tensor(op.bias), at.tensor(op.expert_scales)),
+                *(op.sigmoid, op.normalised, op.groups, op.groups_used, op.scale),
+            )
             return Call(C.KERNEL_ROUTE, args)
         case Combine(routing=r):
             shares = at.value(op.inputs[1]) + (r.width + r.used) * VALUE_BYTES
-            residual = at.value(op.inputs[2]) if len(op.inputs) == 3 else None
-            return Call(C.KERNEL_COMBINE, C.CombineArgs(x, shares, residual, out, rows, width, r.row_width, r.used))
+            args = C.CombineArgs(x, shares, _input(op, 2, at), out, rows, width, r.row_width, r.used)
+            return Call(C.KERNEL_COMBINE, args)
         case Attention():
             return Call(C.KERNEL_ATTENTION, _attention(op, tokens, new_tokens or tokens, at))
     raise TypeError(f"no kernel for {op.name}")
+
+
+def _input(op: Op, index: int, at: Addresses) -> int | None:
+    return at.value(op.inputs[index]) if index < len(op.inputs) else None
+
+
+def _function(name: str) -> int:
+    return getattr(C, f"MAP_{name.upper()}")
 
 
 def _linear(op: Linear, tokens: int, at: Addresses) -> Any:
@@ -95,12 +127,16 @@ def _linear(op: Linear, tokens: int, at: Addresses) -> Any:
         x_stride=op.inputs[0].width * op.inputs[0].rows(tokens) // op.input_rows(tokens),
         tokens=op.input_rows(tokens),
         slots=op.slots(tokens),
-        gated=op.gated,
+        gated=_function(op.gate) * op.gated,
     )
+    order = at.workspace + input_bytes(op, tokens)
+    sorted_slots = order + args.slots * VALUE_BYTES, order
     if isinstance(op, Experts):
-        r, order = op.routing, at.workspace + input_bytes(op, tokens)
+        r = op.routing
         ids = at.value(op.inputs[-1]) + r.width * VALUE_BYTES
-        args.routing = C.Routing(ids, order + args.slots * VALUE_BYTES, order, r.row_width, r.used, r.experts)
+        args.routing = C.Routing(ids, *sorted_slots, r.row_width, r.used, r.experts)
+    elif isinstance(op, HeadLinear):
+        args.routing = C.Routing(at.tensor(op.numbers), *sorted_slots, 0, op.numbers.size, op.numbers.size)
     if op.norm:
         args.norm, args.epsilon = at.tensor(op.norm.weight), op.norm.epsilon
     for index, projection in enumerate(op.projections):
@@ -117,27 +153,31 @@ def _head(norm: Norm | None, rotation: Rotation | None, at: Addresses) -> Any:
         head.norm, head.epsilon = at.tensor(norm.weight), norm.epsilon
     if rotation:
         head.frequencies, head.pairs = at.tensor(rotation.frequencies), rotation.frequencies.size
-        head.adjacent, head.magnitude = rotation.adjacent, rotation.magnitude
+        head.adjacent, head.first, head.magnitude = rotation.adjacent, rotation.first, rotation.magnitude
     return head
 
 
 def _attention(op: Attention, tokens: int, new_tokens: int, at: Addresses) -> Any:
     cache = op.cache
     planes = {name: at.state[cache] + offset for name, offset in cache.plane_offsets(at.capacity).items()}
+    keys = C.Cache(planes["keys"], planes.get("keys scales"), cache.head_size)
     return C.AttentionArgs(
-        *(at.value(value) for value in op.inputs + op.outputs),
-        keys=C.Cache(planes["keys"], planes.get("keys scales")),
-        values=C.Cache(planes["values"], planes.get("values scales")),
+        *(_input(op, index, at) for index in range(3)),
+        out=at.value(op.outputs[0]),
+        sinks=at.tensor(op.sinks),
+        keys=keys,
+        values=keys if cache.latent else C.Cache(planes["values"], planes.get("values scales"), cache.value_size),
         workspace=at.workspace,
         q_head=_head(op.norms[0], op.rotations[0], at),
         k_head=_head(op.norms[1], op.rotations[1], at),
         tokens=tokens,
-        new_tokens=new_tokens,
+        new_tokens=new_tokens if len(op.inputs) > 1 else 0,
         heads=op.heads,
         kv_heads=cache.kv_heads,
         head_size=_head_size(cache.head_size),
         value_size=_head_size(cache.value_size),
-        capacity=at.capacity,
+        capacity=cache.slots(at.capacity),
+        window=min(cache.window or at.capacity, at.capacity),
         scale=op.scale,
     )
 

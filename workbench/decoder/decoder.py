@@ -23,6 +23,7 @@ from ..sources import Source, load
 from ..units import parse_size
 from .engine import Engine
 from .fitting import fit
+from .history import History
 from .sampling import Sampler
 from .snapshot import Snapshot, random_snapshot
 
@@ -77,6 +78,8 @@ class Decoder:
         if asked.headroom is not None and self.schedule.gpu is None:
             warnings.warn(f"{asked}: nothing fits on the GPU, so all runs on the CPU", WorkbenchWarning, stacklevel=2)
         self._position, self._vocab_size = 0, self.model.config.vocab_size
+        self._caches = [spec for device in self.schedule.devices for spec in self.schedule.caches(device)]
+        self._history = History(self._caches, self.schedule.capacity)
         self._engine = Engine(self.schedule, mode == "eager", self.threads, budget)
         residences = self._engine.residences.values()
         self.buffers: list[Buffer] = self.schedule.buffers() + [b for home in residences for b in home.runtime]
@@ -105,10 +108,14 @@ class Decoder:
         return self._advance([token], copy)
 
     def reset(self, position: int = 0) -> None:
-        """Forget everything after the first `position` tokens."""
+        """Forget everything after the first `position` tokens.
+
+        Recurrent states and sliding windows forget the past. With them, 0 and the position of the last snapshot
+        that was taken or restored can be reached, and others may not.
+        """
         with self._own_lock():
             self._open_engine()
-            self._position = whole_number("position", position, least=0, most=self._position)
+            self._go_back(whole_number("position", position, least=0, most=self._position))
 
     def generate(
         self,
@@ -149,30 +156,31 @@ class Decoder:
     def snapshot(self) -> Snapshot:
         """A host copy of the caches, which any placement of this model can restore."""
         with self._own_lock():
+            self._go_back(self._position)
             caches = {}
             for home in self._open_engine().residences.values():
                 for spec in home.caches:
-                    shape = spec.kv_heads, self._position
+                    shape = spec.heads, spec.needed(self._position)
                     caches[spec.name] = {n: np.empty((*shape, width), kind) for n, (width, kind) in spec.planes.items()}
-                    home.copy_cache("d2h", spec, caches[spec.name])
-            return Snapshot(self.model.fingerprint, self._position, caches)
+                    home.copy_cache("d2h", spec, caches[spec.name], self._position)
+            snapshot = Snapshot(self.model.fingerprint, self._position, caches)
+            self._history.keep(snapshot)
+            return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
         if snapshot.fingerprint != self.model.fingerprint:
             raise WorkbenchError("the snapshot was taken of another model")
         self._check_room(0, snapshot.position)
         with self._own_lock():
-            self._position = 0
-            for home in self._open_engine().residences.values():
-                for spec in home.caches:
-                    home.copy_cache("h2d", spec, snapshot.planes(spec))
+            self._go_back(0)
+            self._write(snapshot)
+            self._history.keep(snapshot)
             self._position = snapshot.position
 
     def fill_random(self, depth: int) -> None:
         """Jump to position `depth` over caches of noise: right for timing, meaningless for text."""
         self._check_room(0, whole_number("depth", depth, least=0))
-        specs = [spec for device in self.schedule.devices for spec in self.schedule.caches(device)]
-        self.restore(random_snapshot(self.model.fingerprint, specs, depth))
+        self.restore(random_snapshot(self.model.fingerprint, self._caches, depth))
 
     def memory(self) -> pd.DataFrame:
         """One row per buffer: device, kind, layer, name and bytes."""
@@ -218,6 +226,9 @@ class Decoder:
         with self._own_lock():
             engine, count, state = self._open_engine(), len(ids), timers.state
             self._check_room(self._position, count)
+            if self._history.forgets:
+                self._go_back(self._position)  # an interrupted call may have run ahead
+                self._history.reach(self._position + count)
             # Replay keeps its timers off unless a `profile.record()` block asks for them.
             profile = state.profile
             if profile is timers.AMBIENT and self.mode == "replay":
@@ -230,6 +241,19 @@ class Decoder:
                 state.profile = profile
             self._position += count  # only now, so that an interrupted call changes nothing
             return logits.copy() if copy else logits
+
+    def _go_back(self, position: int) -> None:
+        if kept := self._history.return_to(position):
+            with timers.recording_into(None):  # it is no part of the work that follows
+                self._write(kept)
+        self._position = position
+
+    def _write(self, snapshot: Snapshot) -> None:
+        for home in self._open_engine().residences.values():
+            for spec in home.caches:
+                if spec.name in snapshot.caches:
+                    home.copy_cache("h2d", spec, snapshot.planes(spec), snapshot.position)
+        self._history.restored(snapshot.position)
 
     def _own_lock(self) -> threading.RLock:
         if os.getpid() != self._pid:

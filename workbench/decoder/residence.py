@@ -12,7 +12,7 @@ from ..device_names import CPU
 from ..errors import OutOfMemoryError
 from ..model import pages
 from ..model.widened import Widened
-from ..opset import KVSpec, Routing
+from ..opset import Carried, Routing
 from ..opset.operands import VALUE_BYTES
 from ..profile import timers
 from ..profile.runner import Runner
@@ -50,7 +50,7 @@ class Residence:
             self.block = backend.allocate(total)  # activations first
             addresses = [self.block.address + offset for offset in offsets]
             self.scratch = dict(zip(self.scratch_bytes, addresses, strict=False))
-            self.state: dict[KVSpec | Routing, int] = dict(
+            self.state: dict[Carried | Routing, int] = dict(
                 zip(self.caches, addresses[len(self.scratch) :], strict=True)
             )
             counts = accumulate((r.experts * VALUE_BYTES for r in self.routers), initial=self.scratch["expert use"])
@@ -85,13 +85,15 @@ class Residence:
         sizes = {"CUDA context": self.backend.runtime_bytes, "clock stamps": self.runner.queue.device_bytes}
         return [Buffer(self.device, "runtime", None, name, nbytes) for name, nbytes in sizes.items()]
 
-    def copy_cache(self, direction: str, spec: KVSpec, planes: dict[str, np.ndarray]) -> None:
-        """Write ("h2d") or read ("d2h") the first positions of a cache's planes."""
-        offsets = spec.plane_offsets(self.capacity)
+    def copy_cache(self, direction: str, spec: Carried, planes: dict[str, np.ndarray], end: int) -> None:
+        """Write ("h2d") or read ("d2h") the last positions before `end` of a cache's planes."""
+        offsets, slots = spec.plane_offsets(self.capacity), spec.slots(self.capacity)
         for name, heads in planes.items():
+            first, row_bytes = (end - heads.shape[1]) % slots, heads.shape[2] * heads.itemsize
             for index, rows in enumerate(heads):
-                address = self.state[spec] + offsets[name] + index * self.capacity * rows.shape[1] * rows.itemsize
-                self._copy(direction, "kv", address, rows, spec.layer)
+                start = self.state[spec] + offsets[name] + index * slots * row_bytes
+                self._copy(direction, "kv", start + first * row_bytes, rows[: slots - first], spec.layer)
+                self._copy(direction, "kv", start, rows[slots - first :], spec.layer)
 
     def expert_use(self) -> dict[Routing, np.ndarray]:
         counts = np.empty(self.scratch_bytes["expert use"] // VALUE_BYTES, np.uint32)

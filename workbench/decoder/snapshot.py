@@ -1,14 +1,14 @@
 """The state of a decoder, on the host and usable by every placement."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..opset import KVSpec
+from ..opset import Carried, KVSpec
 from ..opset.operands import KV_GROUP
 
-Planes = dict[str, np.ndarray]  # named as in KVSpec, each [kv_heads, position, width]
+Planes = dict[str, np.ndarray]  # named as in Carried, each [heads, the last positions that are needed, width]
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,12 @@ class Snapshot:
     position: int
     caches: dict[str, Planes] = field(repr=False)
 
-    def planes(self, spec: KVSpec) -> Planes:
+    def planes(self, spec: Carried) -> Planes:
         """The cache `spec`, converted if it was taken with other KV types."""
         held, planes = self.caches[spec.name], {}
-        for side, kind in zip(("keys", "values"), spec.types, strict=True):
+        if not isinstance(spec, KVSpec):
+            return held
+        for side, kind in zip(("keys",) if spec.latent else ("keys", "values"), spec.types, strict=False):
             data, scales = held[side], held.get(f"{side} scales")
             if kind == "f16":
                 planes[side] = data if scales is None else data.astype(np.float16) * scales.repeat(KV_GROUP, axis=-1)
@@ -36,14 +38,18 @@ def _quantised(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return steps.reshape(values.shape), scales.astype(np.float16)
 
 
-def random_snapshot(fingerprint: str, specs: Iterable[KVSpec], position: int) -> Snapshot:
+def random_snapshot(fingerprint: str, specs: Iterable[Carried], position: int) -> Snapshot:
     """Seeded noise for timing a depth without reaching it. All heads share one array, so it is small."""
-    made: dict[tuple[int, int, tuple[str, str]], Planes] = {}
+    made: dict[Carried, Planes] = {}
     caches = {}
     for spec in specs:
-        if (key := (spec.head_size, spec.value_size, spec.types)) not in made:
-            rng = np.random.default_rng(0)
-            keys, values = (rng.standard_normal((1, position, size), np.float32).astype(np.float16) for size in key[:2])
-            made[key] = Snapshot("", position, {spec.name: {"keys": keys, "values": values}}).planes(spec)
-        caches[spec.name] = {name: np.broadcast_to(a, (spec.kv_heads, *a.shape[1:])) for name, a in made[key].items()}
+        if (kind := replace(spec, name="", layer=None)) not in made:
+            rng, count = np.random.default_rng(0), spec.needed(position)
+            plain = replace(kind, types=("f16", "f16")) if isinstance(kind, KVSpec) else kind
+            noise = {
+                name: rng.standard_normal((1, count, width), np.float32).astype(dtype)
+                for name, (width, dtype) in plain.planes.items()
+            }
+            made[kind] = Snapshot("", position, {"": noise}).planes(kind)
+        caches[spec.name] = {name: np.broadcast_to(a, (spec.heads, *a.shape[1:])) for name, a in made[kind].items()}
     return Snapshot(fingerprint, position, caches)

@@ -35,26 +35,35 @@ class Config:
     experts: int = 0  # 0 in a dense model
     experts_used: int = 0
     expert_width: int = 0
+    predictors: int = 0  # the last of `blocks`, which guess further tokens (NextN) and are not run
+    # Where blocks differ, the fields above hold the largest.
+    block_heads: tuple[int, ...] = ()
+    block_kv_heads: tuple[int, ...] = ()
+    block_ffn_widths: tuple[int, ...] = ()
 
 
 def read_config(metadata: Metadata, vocab_size: int) -> Config:
     arch = metadata.text("general.architecture")
     width = metadata.integer(f"{arch}.embedding_length")
-    heads = metadata.integer(f"{arch}.attention.head_count")
-    kv_heads = metadata.integer(f"{arch}.attention.head_count_kv", heads)
-    if heads % kv_heads:
-        raise metadata.error(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
+    blocks = metadata.integer(f"{arch}.block_count", most=MAX_BLOCKS)
+    block_heads = metadata.per_block(f"{arch}.attention.head_count", blocks)
+    heads = max(block_heads)
+    block_kv_heads = metadata.per_block(f"{arch}.attention.head_count_kv", blocks, heads, least=0)
+    for own, shared in zip(block_heads, block_kv_heads, strict=True):
+        if own % (shared or 1):
+            raise metadata.error(f"{own} attention heads cannot share {shared} KV heads evenly")
     head_size = metadata.integer(f"{arch}.attention.key_length", width // heads)
     context = metadata.integer(f"{arch}.context_length", 4096)
     experts = metadata.integer(f"{arch}.expert_count", 0, least=0)
     expert_width = metadata.integer(f"{arch}.expert_feed_forward_length", 0, least=0) if experts else 0
-    ffn_width = metadata.integer(f"{arch}.feed_forward_length", expert_width or None)
+    ffn_widths = metadata.per_block(f"{arch}.feed_forward_length", blocks, expert_width or None)
+    ffn_width = max(ffn_widths)
     return Config(
-        blocks=metadata.integer(f"{arch}.block_count", most=MAX_BLOCKS),
+        blocks=blocks,
         width=width,
         ffn_width=ffn_width,
         heads=heads,
-        kv_heads=kv_heads,
+        kv_heads=max(block_kv_heads),
         head_size=head_size,
         value_size=metadata.integer(f"{arch}.attention.value_length", head_size),
         vocab_size=vocab_size,
@@ -64,6 +73,10 @@ def read_config(metadata: Metadata, vocab_size: int) -> Config:
         experts=experts,
         experts_used=metadata.integer(f"{arch}.expert_used_count", most=experts) if experts else 0,
         expert_width=expert_width or (ffn_width if experts else 0),
+        predictors=metadata.integer(f"{arch}.nextn_predict_layers", 0, least=0, most=blocks - 1),
+        block_heads=block_heads,
+        block_kv_heads=block_kv_heads,
+        block_ffn_widths=ffn_widths,
     )
 
 

@@ -44,6 +44,16 @@ class Metadata(Mapping[str, Any]):
             raise self.error(f"{key} is {value}, but must be finite and not negative")
         return float(value)
 
+    def per_block(self, key: str, blocks: int, default: int | None = None, least: int = 1) -> tuple[int, ...]:
+        """A whole number for each block, from one number or from an array."""
+        values = self._values.get(key)
+        if not isinstance(values, np.ndarray):
+            return (self.integer(key, default, least),) * blocks
+        entries = self.numbers(key, blocks, 0).tolist()
+        if values.dtype.kind == "f" or not all(least <= entry < 2**31 for entry in entries):
+            raise self.error(f"{key} must hold whole numbers from {least} up, not {entries!r:.60}")
+        return tuple(map(int, entries))
+
     def flag(self, key: str, default: bool) -> bool:
         return self._typed(key, (bool,), "true or false", default)
 

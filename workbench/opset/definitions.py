@@ -7,9 +7,9 @@ import numpy as np
 
 from ..model.tensor import Tensor
 from . import reference
-from .operands import KVSpec, Norm, Projection, Rotation, Value
+from .operands import Carried, KVSpec, Norm, Projection, Rotation, Value
 
-Caches = dict[KVSpec, tuple[np.ndarray, np.ndarray]]
+Caches = dict[Carried, tuple[np.ndarray, ...]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,14 +33,19 @@ class Op(ABC):
         """Every tensor the op reads."""
         return self.weights
 
+    @property
+    def carried(self) -> Carried | None:
+        """The KV cache or recurrent state that the op must run beside."""
+        return None
+
     def bytes_moved(self, tokens: int, position: int) -> int:
-        """The least memory traffic: every operand read or written once. Affine in `position`."""
+        """The least memory traffic: every operand read or written once. Affine in `position`, up to a window."""
         activations = sum(value.nbytes(tokens) for value in self.inputs + self.outputs)
         return activations + sum(tensor.nbytes for tensor in self.tensors)
 
     @abstractmethod
     def flops(self, tokens: int, position: int) -> int:
-        """Affine in `position`."""
+        """Affine in `position`, unless there is a window."""
 
     @abstractmethod
     def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
@@ -71,18 +76,24 @@ class Embed(Op):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Linear(Op):
-    """Up to three projections of `inputs[0]`, one output each.
+    """Up to four projections of `inputs[0]`, one output each.
 
-    `gated` turns two projections into one output by SwiGLU. A second input is added to the one output.
+    `gated` turns two projections into one output by the function `gate`. A second input is added to the one output.
     """
 
     projections: tuple[Projection, ...]
     norm: Norm | None = None
     gated: bool = False
+    gate: str = "SwiGLU"
 
     @property
     def name(self) -> str:
-        return "RMSNorm+" * bool(self.norm) + "Linear" + "+SwiGLU" * self.gated + "+Add" * self.has_residual
+        return "RMSNorm+" * bool(self.norm) + "Linear" + f"+{self.gate}" * self.gated + "+Add" * self.has_residual
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether each slot has a matrix of its own, out of [experts or heads, out, in]."""
+        return len(self.weights[0].shape) == 3
 
     @property
     def has_residual(self) -> bool:
@@ -112,7 +123,7 @@ class Linear(Op):
         x = reference.rms_norm(inputs[0], self.norm)
         outputs = [reference.project(x, projection) for projection in self.projections]
         if self.gated:
-            outputs = [reference.silu(outputs[0]) * outputs[1]]
+            outputs = [reference.MAPS[self.gate][0](*outputs)]
         return [outputs[0] + inputs[1]] if self.has_residual else outputs
 
 
@@ -161,9 +172,14 @@ class Softmax(Op):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Map(Op):
-    """An elementwise function from `reference.MAPS`. A `last_only` second input serves every row."""
+    """An elementwise function from `reference.MAPS`.
+
+    A second input that is `last_only` serves every row, and one of width 1 every column. A `constant` stands
+    in for it.
+    """
 
     function: str
+    constant: float | None = None
 
     @property
     def name(self) -> str:
@@ -173,13 +189,35 @@ class Map(Op):
         return reference.MAPS[self.function][1] * self._elements(tokens)
 
     def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
-        return [reference.MAPS[self.function][0](*inputs)]
+        return [reference.MAPS[self.function][0](*inputs, *[self.constant] * (self.constant is not None))]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Splice(Op):
+    """Cuts and joins. Rows are taken as `runs` equal runs, such as heads.
+
+    A run of the output is the elements `parts[i]` of that run of each input i, end to end. There are two at most.
+    """
+
+    parts: tuple[range, ...]
+    runs: int = 1
+
+    def bytes_moved(self, tokens: int, position: int) -> int:
+        return 2 * self.outputs[0].nbytes(tokens)
+
+    def flops(self, tokens: int, position: int) -> int:
+        return 0
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        cut = [x.reshape(len(x), self.runs, -1)[..., part] for x, part in zip(inputs, self.parts, strict=True)]
+        return [np.concatenate(cut, axis=-1).reshape(len(inputs[0]), -1)]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Attention(Op):
-    """Appends K and V to the cache, then attends causally. Inputs are Q, K and V.
+    """Appends K and V to the cache, then attends causally.
 
+    Inputs are Q, K and V. A latent cache takes no V, and an op that reads an earlier block's cache only Q.
     `norms` and then `rotations` apply to Q and K on the way in.
     """
 
@@ -187,6 +225,7 @@ class Attention(Op):
     scale: float
     norms: tuple[Norm | None, Norm | None] = (None, None)
     rotations: tuple[Rotation | None, Rotation | None] = (None, None)
+    sinks: Tensor | None = None  # for each head, a score that takes weight away from all positions
 
     @property
     def name(self) -> str:
@@ -197,26 +236,36 @@ class Attention(Op):
         return self.inputs[0].width // self.cache.head_size
 
     @property
+    def carried(self) -> KVSpec:
+        return self.cache
+
+    @property
     def tensors(self) -> tuple[Tensor, ...]:
-        norms = [norm.weight for norm in self.norms if norm]
+        norms = [norm.weight for norm in self.norms if norm] + ([self.sinks] if self.sinks else [])
         return tuple(dict.fromkeys(norms + [turn.frequencies for turn in self.rotations if turn]))
 
     def bytes_moved(self, tokens: int, position: int) -> int:
-        return super().bytes_moved(tokens, position) + self.cache.nbytes(position + tokens)
+        return super().bytes_moved(tokens, position) + self.cache.nbytes(self.cache.needed(position) + tokens)
 
     def flops(self, tokens: int, position: int) -> int:
-        pairs = tokens * position + tokens * (tokens + 1) // 2
+        def pairs_before(end: int) -> int:
+            seen = min(end, self.cache.window or end)
+            return seen * (seen + 1) // 2 + (end - seen) * seen
+
+        pairs = pairs_before(position + tokens) - pairs_before(position)
         return 2 * pairs * self.heads * (self.cache.head_size + self.cache.value_size)
 
     def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
-        q, k = (
+        cache = self.cache
+        q, *new = (
             reference.rope(reference.rms_norm(x, norm), rotation, position)
-            for x, norm, rotation in zip(inputs[:2], self.norms, self.rotations, strict=True)
+            for x, norm, rotation in zip(inputs, (*self.norms, None), (*self.rotations, None), strict=False)
         )
-        keys, values = (x.reshape(len(x), self.cache.kv_heads, -1) for x in (k, inputs[2]))
-        if position:
-            old_keys, old_values = caches[self.cache]
-            keys = np.concatenate([old_keys[:position], keys])
-            values = np.concatenate([old_values[:position], values])
-        caches[self.cache] = keys, values
-        return [reference.attention(q, keys, values, self.scale)]
+        if new:
+            rows = [x.reshape(len(x), cache.kv_heads, -1) for x in new]
+            if position:
+                rows = [np.concatenate([old[:position], x]) for old, x in zip(caches[cache], rows, strict=True)]
+            caches[cache] = tuple(rows)
+        keys, values = caches[cache][0], caches[cache][-1][..., : cache.value_size]
+        sinks = self.sinks.dequantize() if self.sinks else None
+        return [reference.attention(q, keys, values, self.scale, cache.window, sinks)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..model.tensor import Tensor
 from ..units import round_up
 from . import reference
 from .definitions import Caches, Linear, Op
@@ -44,17 +45,42 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Route(Op):
-    """From an activation and the router's logits: the best experts, weighted by a softmax over just those."""
+    """From an activation and the router's logits: the best experts, and their weights.
+
+    Scores are the softmax or the sigmoid of the logits. The choice, but not the weights, takes `bias` into
+    account, and keeps to the best `groups_used` of `groups` equal groups. A group counts as its best expert, or
+    with `sigmoid` as its best two.
+    """
 
     routing: Routing
+    sigmoid: bool = False
+    normalised: bool = True  # the chosen scores are divided by their sum
+    scale: float = 1.0  # of all weights
+    expert_scales: Tensor | None = None  # of each expert's weight
+    bias: Tensor | None = None
+    groups: int = 1
+    groups_used: int = 1
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor in (self.bias, self.expert_scales) if tensor)
 
     def flops(self, tokens: int, position: int) -> int:
         return self.inputs[1].rows(tokens) * self.routing.experts * self.routing.used
 
     def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
         x, logits = inputs
-        best = np.argsort(-logits, axis=1, kind="stable")[:, : self.routing.used]
-        row = np.hstack([x, best, reference.softmax(np.take_along_axis(logits, best, axis=1))]).astype(x.dtype)
+        scores = reference.sigmoid(logits) if self.sigmoid else reference.softmax(logits)
+        merits = scores + self.bias.dequantize() if self.bias else scores if self.groups > 1 else logits
+        grouped = merits.reshape(len(x), self.groups, -1)
+        worth = np.sort(grouped)[..., -1 - self.sigmoid :].sum(axis=-1)
+        admitted = np.argsort(np.argsort(-worth, kind="stable")) < self.groups_used
+        merits = np.where(admitted[..., None], grouped, -np.inf).reshape(logits.shape)
+        best = np.argsort(-merits, kind="stable")[:, : self.routing.used]
+        weights = np.take_along_axis(scores, best, axis=1)
+        weights = weights / weights.sum(axis=1, keepdims=True) if self.normalised else weights
+        weights = weights * self.scale * (self.expert_scales.dequantize()[best] if self.expert_scales else 1)
+        row = np.hstack([x, best, weights]).astype(x.dtype)
         return [np.pad(row, ((0, 0), (0, self.routing.row_width - row.shape[1])))]
 
 
@@ -70,7 +96,7 @@ class Experts(Linear):
 
     @property
     def name(self) -> str:
-        return "Experts" + "+SwiGLU" * self.gated
+        return "Experts" + f"+{self.gate}" * self.gated
 
     @property
     def has_residual(self) -> bool:
@@ -86,7 +112,7 @@ class Experts(Linear):
         """Exact for one token. For several it assumes that no two choose the same expert while they can."""
         unread = max(self.routing.experts - self.slots(tokens), 0)
         return super().bytes_moved(tokens, position) - sum(
-            m.nbytes // self.routing.experts * unread for m in self.weights
+            m.nbytes // self.routing.experts * unread for m in self.tensors
         )
 
     def flops(self, tokens: int, position: int) -> int:
@@ -96,8 +122,35 @@ class Experts(Linear):
         chosen = self.routing.chosen(inputs[-1])
         x = inputs[0] if len(inputs) == 2 else np.tile(inputs[0][:, : self.routing.width], self.routing.used)
         x = x.reshape(*chosen.shape, -1, 1)
-        outputs = [(matrix.dequantize()[chosen] @ x).reshape(len(x), -1) for matrix in self.weights]
-        return [reference.silu(outputs[0]) * outputs[1]] if self.gated else outputs
+        outputs = [
+            ((p.matrix.dequantize()[chosen] @ x)[..., 0] + (p.bias.dequantize()[chosen] if p.bias else 0)).reshape(
+                len(x), -1
+            )
+            for p in self.projections
+        ]
+        return [reference.MAPS[self.gate][0](*outputs)] if self.gated else outputs
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class HeadLinear(Linear):
+    """Each head of a row times its own matrix of [heads, out, in]. It runs as experts that are always chosen."""
+
+    numbers: Tensor  # 0 to heads - 1: the choice that every token makes
+
+    @property
+    def name(self) -> str:
+        return "HeadLinear"
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*self.weights, self.numbers)
+
+    def slots(self, tokens: int) -> int:
+        return self.inputs[0].rows(tokens) * self.numbers.size
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        (x,) = inputs
+        return [(self.weights[0].dequantize() @ x.reshape(len(x), self.numbers.size, -1, 1)).reshape(len(x), -1)]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,5 +1,6 @@
-"""What ops act on: activations, weights with their settings, and KV caches."""
+"""What ops act on: activations, weights with their settings, KV caches and recurrent states."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -46,39 +47,106 @@ class Projection:
 
 @dataclass(frozen=True)
 class Rotation:
-    """RoPE: pair i of each head turns by position * frequencies[i]. Elements beyond the pairs stay."""
+    """RoPE: pair i of each head turns by position * frequencies[i]. Elements outside the pairs stay."""
 
     frequencies: Tensor
     head_size: int
     adjacent: bool  # pairs are (2i, 2i + 1), or else (i, i + pairs)
     magnitude: float = 1.0
+    first: int = 0  # the element of a head from which pairs are counted
 
 
 @dataclass(frozen=True)
-class KVSpec:
-    """A KV cache. It is stored as planes of [kv_heads, capacity, width], one after the other."""
+class Carried(ABC):
+    """Memory that a block carries from token to token: planes of [heads, slots, width], one after the other.
+
+    Position p lies in slot p % slots.
+    """
 
     name: str
     layer: int | None
-    kv_heads: int
-    head_size: int
-    value_size: int
-    types: tuple[str, str] = ("f16", "f16")  # of keys and values; q8_0 is int8 with an f16 scale per 32
 
     @property
+    @abstractmethod
     def planes(self) -> dict[str, tuple[int, str]]:
-        """Each plane's width and NumPy type. Scales come last, which keeps the others aligned."""
-        sides = list(zip(("keys", "values"), (self.head_size, self.value_size), self.types, strict=True))
-        data = {side: (size, "f2" if kind == "f16" else "i1") for side, size, kind in sides}
-        return data | {f"{side} scales": (size // KV_GROUP, "f2") for side, size, kind in sides if kind != "f16"}
+        """Each plane's width and NumPy type."""
+
+    @property
+    @abstractmethod
+    def heads(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def lookback(self) -> int | None:
+        """How many earlier positions a token reads, if not all."""
+
+    @abstractmethod
+    def slots(self, capacity: int) -> int:
+        """How many positions are held in a context of `capacity`."""
+
+    def needed(self, position: int) -> int:
+        """How many earlier positions the token at `position` reads."""
+        return position if self.lookback is None else min(position, self.lookback)
 
     def plane_offsets(self, capacity: int) -> dict[str, int]:
         """Where each plane starts, and under "end" the size of the whole."""
-        sizes = [self.kv_heads * capacity * width * int(kind[1]) for width, kind in self.planes.values()]
+        sizes = [self.heads * self.slots(capacity) * width * int(kind[1]) for width, kind in self.planes.values()]
         return dict(zip([*self.planes, "end"], accumulate(sizes, initial=0), strict=True))
 
     def nbytes(self, capacity: int) -> int:
         return self.plane_offsets(capacity)["end"]
+
+
+@dataclass(frozen=True)
+class KVSpec(Carried):
+    kv_heads: int
+    head_size: int
+    value_size: int
+    types: tuple[str, str] = ("f16", "f16")  # of keys and values; q8_0 is int8 with an f16 scale per 32
+    window: int = 0  # positions that a token sees, its own included; 0 for all
+    ring: int = 0  # the most slots; a schedule sets it where there is a window
+    latent: bool = False  # a value is the start of its key, and is not stored apart
+
+    @property
+    def planes(self) -> dict[str, tuple[int, str]]:
+        """Scales come last, which keeps the others aligned."""
+        sides = list(zip(("keys", "values"), (self.head_size, self.value_size), self.types, strict=True))
+        sides = sides[:1] if self.latent else sides
+        data = {side: (size, "f2" if kind == "f16" else "i1") for side, size, kind in sides}
+        return data | {f"{side} scales": (size // KV_GROUP, "f2") for side, size, kind in sides if kind != "f16"}
+
+    @property
+    def heads(self) -> int:
+        return self.kv_heads
+
+    @property
+    def lookback(self) -> int | None:
+        return self.window - 1 if self.window else None
+
+    def slots(self, capacity: int) -> int:
+        return min(capacity, self.ring or capacity)
+
+
+@dataclass(frozen=True)
+class StateSpec(Carried):
+    """A recurrent state of `size` float32 numbers. At position 0 it counts as zero, whatever it holds."""
+
+    size: int
+
+    @property
+    def planes(self) -> dict[str, tuple[int, str]]:
+        return {"state": (self.size, "f4")}
+
+    @property
+    def heads(self) -> int:
+        return 1
+
+    @property
+    def lookback(self) -> int:
+        return 1
+
+    def slots(self, capacity: int) -> int:
+        return 1
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from ..units import round_up
 from .definitions import Attention, Linear, Op
-from .experts import Experts, most_slot_groups
+from .experts import most_slot_groups
 from .operands import VALUE_BYTES, is_dense
 
 MAX_SPLITS = 64  # as in args.h
@@ -15,9 +15,10 @@ def input_bytes(op: Linear, tokens: int) -> int:
 
 
 def workspace_bytes(op: Op, tokens: int) -> int:
-    if isinstance(op, Experts):
+    if isinstance(op, Linear) and op.is_stacked:
         slots = op.slots(tokens)
-        return input_bytes(op, tokens) + (slots + 3 * (1 + most_slot_groups(slots, op.routing.experts))) * VALUE_BYTES
+        groups = most_slot_groups(slots, op.weights[0].shape[0])
+        return input_bytes(op, tokens) + (slots + 3 * (1 + groups)) * VALUE_BYTES
     if isinstance(op, Linear):
         return input_bytes(op, tokens)
     if isinstance(op, Attention):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..errors import UnsupportedError
 from ..model import Model
-from . import llama
+from . import deepseek, delta_net, gemma, gpt_oss, llama
 from .builder import Builder, Program
 
 __all__ = ["ARCHITECTURES", "Program", "build_program"]
@@ -14,6 +14,14 @@ ARCHITECTURES: dict[str, Callable[[Builder], Program]] = {
     "qwen2": llama.qwen,
     "qwen3": llama.qwen,
     "qwen3moe": llama.qwen,
+    "gpt-oss": gpt_oss.gpt_oss,
+    "deepseek2": deepseek.deepseek2,
+    "glm4moe": deepseek.glm4moe,
+    "qwen3next": delta_net.qwen_hybrid,
+    "qwen35": delta_net.qwen_hybrid,
+    "qwen35moe": delta_net.qwen_hybrid,
+    "gemma3": gemma.gemma3,
+    "gemma4": gemma.gemma4,
 }
 
 

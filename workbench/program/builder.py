@@ -1,6 +1,7 @@
 """Collects ops into a Program, checking each tensor against the shape the configuration implies."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ..errors import UnsupportedError
 from ..model import Model, Tensor
-from ..opset import Embed, Linear, Map, Norm, Op, Projection, RMSNorm, Value, is_dense
+from ..opset import Embed, Linear, Map, Norm, Op, Projection, RMSNorm, Splice, Value, is_dense
 from ..opset.definitions import Caches
 from ..opset.weight_types import check_weight_type
 
@@ -18,7 +19,7 @@ class Program:
     ops: tuple[Op, ...]
     tokens: Value
     logits: Value
-    blocks: int
+    blocks: int  # as -ngl counts them: with NextN blocks, which have no ops
 
     def reference(self, ids: ArrayLike) -> np.ndarray:
         """Logits [len(ids), vocabulary] of a float32 NumPy pass over the dequantised weights. Slow."""
@@ -31,17 +32,37 @@ class Program:
 
 
 class Builder:
-    """While `layer` is set, tensor names are taken within that block."""
+    """Inside a loop over `blocks()`, tensor names are taken within that block."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.model, self.config, self.metadata = model, model.config, model.metadata
         self.layer: int | None = None
+        self._last = self.config.blocks - self.config.predictors - 1
         self._ops: list[Op] = []
         self._unused = set(model.tensors)
         self._tokens = Value("tokens", 1)
 
+    def blocks(self) -> Iterator[int]:
+        for layer in range(self._last + 1):
+            self.layer = layer
+            yield layer
+        self.layer = None
+        self.ignore(*(f"blk.{layer}." for layer in range(self._last + 1, self.config.blocks)))
+
+    def key(self, name: str) -> str:
+        """The architecture's metadata key `name`."""
+        return f"{self.model.architecture}.{name}"
+
+    def refusal(self, variant: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.model.name}: {self.model.architecture} with {variant} is not supported")
+
     def has(self, name: str) -> bool:
         return self.full_name(name) in self.model.tensors
+
+    def ignore(self, *prefixes: str) -> None:
+        """Allow the file to have tensors that decoding does not need."""
+        full = tuple(map(self.full_name, prefixes))
+        self._unused = {name for name in self._unused if not name.startswith(full)}
 
     def full_name(self, name: str) -> str:
         return name if self.layer is None else f"blk.{self.layer}.{name}"
@@ -50,48 +71,71 @@ class Builder:
         name = self.full_name(name)
         tensor = self.model.tensors.get(name)
         if tensor is None:
-            raise self.model.metadata.error(f"tensor {name} is missing")
+            raise self.metadata.error(f"tensor {name} is missing")
+        if (1, *tensor.shape) == shape:  # writers differ on a matrix of one row
+            tensor = replace(tensor, shape=shape)
         if tensor.shape != shape:
-            raise self.model.metadata.error(
-                f"tensor {name} has shape {tensor.shape}, but the configuration implies {shape}"
-            )
+            raise self.metadata.error(f"tensor {name} has shape {tensor.shape}, but the configuration implies {shape}")
         check_weight_type(tensor)
         self._unused.discard(name)
         return tensor
 
-    def vector(self, name: str, size: int) -> Tensor:
-        """Kernels read norm weights and biases as float32; the rare other one is widened here."""
-        tensor = self.tensor(name, size)
-        if tensor.dtype != "F32" and not is_dense(tensor):
+    def vector(self, name: str, *shape: int) -> Tensor:
+        """Kernels read norm weights, biases and the like as float32; the rare other one is widened here."""
+        tensor = self.tensor(name, *shape)
+        if not is_dense(tensor):
             raise UnsupportedError(f"vector {tensor.name} is quantised ({tensor.dtype}), which is not supported")
         return tensor if tensor.dtype == "F32" else Tensor.from_array(tensor.dequantize(), name=tensor.name)
+
+    def optional_vector(self, name: str, *shape: int) -> Tensor | None:
+        return self.vector(name, *shape) if self.has(name) else None
+
+    def made(self, name: str, values: ArrayLike) -> Tensor:
+        """A tensor that the file does not have in this form."""
+        return Tensor.from_array(values, name=self.full_name(name))
+
+    def projection(self, name: str, *shape: int) -> Projection:
+        """The matrix `name`, with its bias if the file has one."""
+        return Projection(self.tensor(f"{name}.weight", *shape), self.optional_vector(f"{name}.bias", *shape[:-1]))
 
     def emit(self, kind: type[Op], name: str, width: int, *inputs: Value, **fields: Any) -> Value:
         output = Value(self.full_name(name), width, last_only=inputs[0].last_only)
         self._ops.append(kind(inputs=inputs, outputs=(output,), layer=self.layer, **fields))
         return output
 
-    def embed(self, table: Tensor) -> Value:
-        return self.emit(Embed, "embedding", table.columns, self._tokens, table=table)
+    def embed(self, name: str, width: int) -> Value:
+        table = self.tensor(f"{name}.weight", self.config.vocab_size, width)
+        return self.emit(Embed, "embedding", width, self._tokens, table=table)
 
     def linear(self, x: Value, name: str, width: int) -> Value:
-        """The projection `name`, with its bias if the file has one."""
-        bias = self.vector(f"{name}.bias", width) if self.has(f"{name}.bias") else None
-        projection = Projection(self.tensor(f"{name}.weight", width, x.width), bias)
-        return self.emit(Linear, name, width, x, projections=(projection,))
+        return self.emit(Linear, name, width, x, projections=(self.projection(name, width, x.width),))
 
-    def rms_norm(self, x: Value, name: str, size: int | None = None) -> Value:
-        norm = Norm(self.vector(f"{name}.weight", size or x.width), self.model.config.norm_epsilon)
+    def rms_norm(self, x: Value, name: str, size: int | None = None, weight: Tensor | None = None) -> Value:
+        """Of each run of `size` numbers, by default the row, with the file's weight `name` unless given one."""
+        norm = Norm(weight or self.vector(f"{name}.weight", size or x.width), self.config.norm_epsilon)
         return self.emit(RMSNorm, name, x.width, x, norm=norm)
 
-    def map(self, function: str, name: str, *inputs: Value) -> Value:
-        return self.emit(Map, name, inputs[0].width, *inputs, function=function)
+    def map(self, function: str, name: str, *inputs: Value, constant: float | None = None) -> Value:
+        return self.emit(Map, name, inputs[0].width, *inputs, function=function, constant=constant)
+
+    def splice(self, name: str, runs: int, *parts: tuple[Value, range]) -> Value:
+        inputs, ranges = zip(*parts, strict=True)
+        return self.emit(Splice, name, runs * sum(map(len, ranges)), *inputs, parts=ranges, runs=runs)
+
+    def half(self, name: str, x: Value, runs: int, which: int) -> Value:
+        """The first (0) or second (1) half of each run."""
+        size = x.width // runs // 2
+        return self.splice(name, runs, (x, range(which * size, (which + 1) * size)))
 
     def needed_onward(self, x: Value) -> Value:
         """`x`, or in the last block its last row: nothing later reads the other tokens."""
-        if x.last_only or self.layer != self.model.config.blocks - 1:
+        if x.last_only or self.layer != self._last:
             return x
         return Value(f"{x.name}.last", x.width, last_only=True, view_of=x)
+
+    def add_to(self, x: Value, change: Value, name: str = "hidden") -> Value:
+        """A residual connection."""
+        return self.map("Add", name, change, self.needed_onward(x))
 
     def finish(self, logits: Value) -> Program:
         if self._unused:  # running without it would give wrong logits
@@ -99,4 +143,4 @@ class Builder:
                 f"{self.model.name}: tensor {min(self._unused)} belongs to a variant of "
                 f"{self.model.architecture} that is not supported"
             )
-        return Program(tuple(self._ops), self._tokens, logits, self.model.config.blocks)
+        return Program(tuple(self._ops), self._tokens, logits, self.config.blocks)

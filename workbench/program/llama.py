@@ -1,6 +1,7 @@
 """The Llama family: llama with or without experts, qwen2, qwen3 and qwen3moe."""
 
-from . import blocks
+from .attention import rotation, self_attention
+from .blocks import gated_ffn, head, mixture_of_experts, router
 from .builder import Builder, Program
 
 
@@ -13,13 +14,10 @@ def qwen(b: Builder) -> Program:
 
 
 def _decoder(b: Builder, adjacent_pairs: bool, qk_norm: bool) -> Program:
-    ffn = blocks.mixture_of_experts if b.model.config.experts else blocks.gated_ffn
-    rope = blocks.rotation(b, adjacent_pairs)
-    x = blocks.embedding(b)
-    for layer in range(b.model.config.blocks):
-        b.layer = layer
-        attended = blocks.self_attention(b, b.rms_norm(x, "attn_norm"), rope, qk_norm)
-        x = b.map("Add", "attended", attended, b.needed_onward(x))
-        x = b.map("Add", "hidden", ffn(b, b.rms_norm(x, "ffn_norm")), x)
-    b.layer = None
-    return b.finish(blocks.head(b, x))
+    rope = rotation(b, adjacent_pairs)
+    x = b.embed("token_embd", b.config.width)
+    for _ in b.blocks():
+        x = b.add_to(x, self_attention(b, b.rms_norm(x, "attn_norm"), rope, qk_norm), "attended")
+        h = b.rms_norm(x, "ffn_norm")
+        x = b.add_to(x, mixture_of_experts(b, h, router(b, h)) if b.config.experts else gated_ffn(b, h))
+    return b.finish(head(b, x))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..device_names import CPU
 from ..model import Tensor
-from ..opset import Attention, Embed, Linear, Op, Value
+from ..opset import Embed, Linear, Op, Value
 from ..placement import Placement
 from ..program import Program
 
@@ -55,8 +55,8 @@ def _fill_in(program: Program, bound: list[str | None]) -> list[str]:
 
 
 def _bound_site(op: Op, placement: Placement, blocks: int) -> tuple[str | None, str]:
-    if isinstance(op, Attention):
-        return placement.kv_device(op.layer, blocks), "resident"
+    if op.carried:
+        return placement.kv_device(op.carried.layer, blocks), "resident"
     if not op.weights:
         return None, "resident"
     rule = placement.rule_for(op.weights[0].name)

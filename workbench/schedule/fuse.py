@@ -5,9 +5,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
-from ..opset import Attention, Combine, Experts, Linear, Map, Op, RMSNorm, Rope, Value, is_dense
+from ..opset import Attention, Combine, Linear, Map, Op, RMSNorm, Rope, Value, is_dense
+from ..opset.reference import GATES
 
-MAX_PROJECTIONS = 3
+MAX_PROJECTIONS = 4  # as in args.h
 T = TypeVar("T")
 
 
@@ -32,7 +33,7 @@ def _join(first: Op, second: Op, readers: Counter[Value]) -> Op | None:
     if not all(value in second.inputs and readers[value] == reads for value in first.outputs):
         return None
     if isinstance(first, RMSNorm) and isinstance(second, Linear):
-        if _is_plain(second) and not isinstance(second, Experts) and first.norm.weight.size == first.inputs[0].width:
+        if _is_plain(second) and not second.is_stacked and first.norm.weight.size == first.inputs[0].width:
             return replace(second, inputs=first.inputs, norm=first.norm)
     elif isinstance(first, Linear) and isinstance(second, Map):
         return _with_epilogue(first, second)
@@ -59,10 +60,10 @@ def _side_by_side(first: Linear, second: Linear) -> Linear | None:
 def _with_epilogue(linear: Linear, after: Map) -> Linear | None:
     if linear.gated or linear.has_residual:
         return None
-    if after.function == "SwiGLU" and after.inputs == linear.outputs:
+    if after.function in GATES and after.inputs == linear.outputs:
         same_type = linear.weights[0].dtype == linear.weights[1].dtype  # the GPU decodes both rows at once
-        return replace(linear, outputs=after.outputs, gated=True) if same_type else None
-    if after.function == "Add" and after.inputs[:1] == linear.outputs and not isinstance(linear, Experts):
+        return replace(linear, outputs=after.outputs, gated=True, gate=after.function) if same_type else None
+    if after.function == "Add" and after.inputs[:1] == linear.outputs and not linear.is_stacked:
         return replace(linear, inputs=(linear.inputs[0], after.inputs[1]), outputs=after.outputs)
     return None
 

@@ -7,8 +7,9 @@ from ..placement import Placement
 def fallback_reason(op: Op, placement: Placement, tokens: int) -> str:
     if isinstance(op, Embed):
         return "the embedding stays on the CPU"
-    if isinstance(op, Attention):
-        return f"its KV cache is on the CPU ({'-nkvo' if placement.kv_on_cpu else '-ngl'})"
+    if op.carried:
+        held = "KV cache" if isinstance(op, Attention) else "recurrent state"
+        return f"its {held} is on the CPU ({'-nkvo' if placement.kv_on_cpu else '-ngl'})"
     if not op.weights:
         return "this makes the fewest crossings"
     reason = f"its weight is on the CPU ({'-ot' if placement.rule_for(op.weights[0].name) else '-ngl'})"

@@ -1,4 +1,4 @@
-"""Applies a placement's choices of storage to a program: KV cache types, and dequantised weights."""
+"""Applies a placement's choices of storage to a program: KV cache types and sizes, and dequantised weights."""
 
 from dataclasses import replace
 
@@ -8,20 +8,26 @@ from ..opset import Attention, Linear, Op, Projection
 from ..opset.operands import KV_GROUP
 from ..placement import Placement
 from ..program import Program
+from ..units import round_up
+
+CONTEXT_PADDING = 256  # as in llama.cpp, so that caches have the same size there
 
 
-def with_storage(program: Program, placement: Placement) -> Program:
-    return replace(program, ops=tuple(_stored(op, placement) for op in program.ops))
+def with_storage(program: Program, placement: Placement, batch: int) -> Program:
+    return replace(program, ops=tuple(_stored(op, placement, batch) for op in program.ops))
 
 
-def _stored(op: Op, placement: Placement) -> Op:
+def _stored(op: Op, placement: Placement, batch: int) -> Op:
     if isinstance(op, Attention):
-        for size, kind in zip((op.cache.head_size, op.cache.value_size), placement.kv_types, strict=True):
+        cache = op.cache
+        types = (placement.kv_types[0],) * 2 if cache.latent else placement.kv_types
+        for size, kind in zip((cache.head_size, cache.value_size), types, strict=True):
             if kind != "f16" and size % KV_GROUP:
                 raise UnsupportedError(
                     f"a {kind} KV cache needs a head size that is a multiple of {KV_GROUP}, not {size}"
                 )
-        return replace(op, cache=replace(op.cache, types=placement.kv_types))
+        ring = round_up(cache.window + batch, CONTEXT_PADDING) if cache.window else 0
+        return replace(op, cache=replace(cache, types=types, ring=ring))
     if isinstance(op, Linear):
         return replace(op, projections=tuple(_widened(projection, placement) for projection in op.projections))
     return op

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..device_names import CPU
 from ..model import Tensor
-from ..opset import Attention, KVSpec, Op, Route, Routing
+from ..opset import Carried, KVSpec, Op, Route, Routing
 from ..opset.operands import VALUE_BYTES
 from ..opset.workspace import workspace_bytes
 from ..placement import Placement
@@ -16,17 +16,16 @@ from ..units import round_up
 from .arenas import ALIGNMENT, PINNED, Layout, lay_out
 from .assign import assign
 from .fuse import fuse
-from .residency import with_storage
+from .residency import CONTEXT_PADDING, with_storage
 from .segments import PredictedCopy, Segment, Transfer, WeightStream, cut_segments
 
-CONTEXT_PADDING = 256  # as in llama.cpp, so that caches have the same size there
 STREAM_SLOTS = 2  # one is read by an op while the next op's weights arrive in the other
 
 
 @dataclass(frozen=True)
 class Buffer:
     device: str
-    kind: str  # "weight", "kv", "scratch" or "runtime"
+    kind: str  # "weight", "kv", "state", "scratch" or "runtime"
     layer: int | None
     name: str
     bytes: int
@@ -43,7 +42,7 @@ class Schedule:
     placement: Placement
     segments: list[Segment]
     layout: Layout
-    capacity: int  # positions in each KV cache
+    capacity: int  # positions in each KV cache that has no window
     batch: int  # the most tokens that `segments` are run on
     offloaded: Schedule | None = None
 
@@ -90,8 +89,9 @@ class Schedule:
                     layers[tensor] = op.layer if layers.get(tensor, op.layer) == op.layer else None
         return layers
 
-    def caches(self, device: str) -> list[KVSpec]:
-        return list(dict.fromkeys(op.cache for op in self.ops(device) if isinstance(op, Attention)))
+    def caches(self, device: str) -> list[Carried]:
+        """KV caches and recurrent states."""
+        return list(dict.fromkeys(op.carried for op in self.ops(device) if op.carried))
 
     def routers(self, device: str) -> list[Routing]:
         return list(dict.fromkeys(op.routing for op in self.ops(device) if isinstance(op, Route)))
@@ -116,7 +116,8 @@ class Schedule:
             for tensor, layer in self.tensors(device).items():
                 buffers.append(Buffer(device, "weight", layer, tensor.name, tensor.nbytes))
             for cache in self.caches(device):
-                buffers.append(Buffer(device, "kv", cache.layer, cache.name, cache.nbytes(self.capacity)))
+                kind = "kv" if isinstance(cache, KVSpec) else "state"
+                buffers.append(Buffer(device, kind, cache.layer, cache.name, cache.nbytes(self.capacity)))
             buffers += [
                 Buffer(device, "scratch", None, name, size) for name, size in self.scratch(device).items() if size
             ]
@@ -126,7 +127,8 @@ class Schedule:
 
 
 def build_schedule(program: Program, placement: Placement, context: int, batch: int, fused: bool) -> Schedule:
-    program, batch = with_storage(program, placement), min(batch, context)
+    batch = min(batch, context)
+    program = with_storage(program, placement, batch)
 
     def variant(offload_to: str | None, most_tokens: int) -> Schedule:
         chosen = assign(program, placement, offload_to)

@@ -16,7 +16,7 @@ import safetensors
 from ..errors import ModelError, UnsupportedError
 from ..model.tensor import Tensor
 from .shapes import Shape, fitting_type
-from .synthetic import file_type, shape_metadata
+from .synthetic import file_type
 from .vocabulary_import import vocabulary_metadata
 from .writer import PlannedTensor, write_gguf
 
@@ -78,7 +78,7 @@ def _convert(files: Mapping[str, Path], readers: list[Any], target: Path, name: 
         "general.name": name,
         "general.file_type": file_type(dtype),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        **shape_metadata(shape),
+        **shape.metadata(),
         f"{shape.architecture}.attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
         **rope_metadata,
         **vocabulary_metadata(_read_json(files["tokenizer.json"]), settings, config),

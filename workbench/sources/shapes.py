@@ -1,8 +1,14 @@
 """The dimensions of well-known models, and the tensor types llama-quantize would give them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..model.tensor import block_size
+from ..program.survey import implied_tensors
+
+_QKV_BIASES = (r"attn_[qkv]\.bias",)
+_USUAL = {"qwen2": _QKV_BIASES, "glm4moe": (*_QKV_BIASES, "exp_probs_b"), "gpt-oss": (r"blk.*\.bias",)}
 
 
 @dataclass(frozen=True)
@@ -20,40 +26,80 @@ class Shape:
     tied: bool = False
     experts: int = 0  # each `ffn_width` wide
     experts_used: int = 0
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)  # further metadata, without the prefix
+    optional: tuple[str, ...] = ()  # regexes that find the tensors it has, of those that its architecture may lack
 
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        block: dict[str, tuple[int, ...]] = {
-            "attn_norm.weight": (self.width,),
-            "attn_q.weight": (queries, self.width),
-            "attn_k.weight": (keys, self.width),
-            "attn_v.weight": (keys, self.width),
-            "attn_output.weight": (self.width, queries),
-            "ffn_norm.weight": (self.width,),
-            "ffn_gate.weight": (self.ffn_width, self.width),
-            "ffn_up.weight": (self.ffn_width, self.width),
-            "ffn_down.weight": (self.width, self.ffn_width),
+    def metadata(self) -> dict[str, Any]:
+        values = {
+            "block_count": self.blocks,
+            "context_length": self.context,
+            "embedding_length": self.width,
+            "feed_forward_length": self.ffn_width,
+            "vocab_size": self.vocab_size,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": 1e-5,
+            "rope.dimension_count": self.head_size,
+            "rope.freq_base": float(self.rope_base),
         }
         if self.experts:
-            block["ffn_gate_inp.weight"] = (self.experts, self.width)
-            for name in ("ffn_gate", "ffn_up", "ffn_down"):
-                block[f"{name}_exps.weight"] = (self.experts, *block.pop(f"{name}.weight"))
-        if self.architecture == "qwen2":
-            block |= {"attn_q.bias": (queries,), "attn_k.bias": (keys,), "attn_v.bias": (keys,)}
-        if self.architecture in ("qwen3", "qwen3moe"):
-            block |= {"attn_q_norm.weight": (self.head_size,), "attn_k_norm.weight": (self.head_size,)}
-        shapes: dict[str, tuple[int, ...]] = {"token_embd.weight": (self.vocab_size, self.width)}
-        shapes |= {f"blk.{n}.{name}": shape for n in range(self.blocks) for name, shape in block.items()}
-        shapes["output_norm.weight"] = (self.width,)
-        if not self.tied:
-            shapes["output.weight"] = (self.vocab_size, self.width)
-        return shapes
+            values |= {"expert_count": self.experts, "expert_used_count": self.experts_used}
+            values["expert_feed_forward_length"] = self.ffn_width
+        return {f"{self.architecture}.{key}": value for key, value in (values | dict(self.settings)).items()}
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        optional = self.optional + (r"^output\.weight",) * (not self.tied) + _USUAL.get(self.architecture, ())
+        return implied_tensors(self.architecture, self.metadata(), self.vocab_size, optional)
 
     @property
     def head_name(self) -> str:
         return "token_embd.weight" if self.tied else "output.weight"
 
 
+def yarn(factor: float, original_context: int) -> dict[str, Any]:
+    values = {"type": "yarn", "factor": float(factor), "original_context_length": original_context}
+    return {f"rope.scaling.{key}": value for key, value in values.items()}
+
+
+def latent_attention(latent: int, content: int, turned: int, value: int, q_rank: int = 0) -> dict[str, Any]:
+    """A head's query has `content` numbers and `turned` more that RoPE turns."""
+    lengths = {"key_length": latent + turned, "value_length": latent, "kv_lora_rank": latent, "q_lora_rank": q_rank}
+    lengths |= {"key_length_mla": content + turned, "value_length_mla": value}
+    return {f"attention.{key}": length for key, length in lengths.items()} | {"rope.dimension_count": turned}
+
+
+def shared_experts(dense_blocks: int, dense_width: int, shared: int, sigmoid: bool) -> dict[str, Any]:
+    dense = {"leading_dense_block_count": dense_blocks, "feed_forward_length": dense_width}
+    return dense | {"expert_shared_count": shared, "expert_gating_func": 1 + sigmoid, "expert_weights_norm": sigmoid}
+
+
+def delta_net(key_heads: int, value_heads: int, size: int, turned: int) -> dict[str, Any]:
+    sizes = {"conv_kernel": 4, "state_size": size, "group_count": key_heads, "time_step_rank": value_heads}
+    sections = [(turned // 2 + 2 - n) // 3 for n in range(3)] + [0]
+    rest = {"ssm.inner_size": value_heads * size, "rope.dimension_count": turned, "rope.dimension_sections": sections}
+    return {f"ssm.{key}": value for key, value in sizes.items()} | rest | {"full_attention_interval": 4}
+
+
+def gemma4(blocks: int, window: int, local_size: int, shared: int = 0, per_layer: int = 0) -> dict[str, Any]:
+    local = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
+    return dict.fromkeys(local, local_size) | {
+        "attention.sliding_window": window,
+        "attention.sliding_window_pattern": [(layer + 1) % 6 > 0 for layer in range(blocks)],
+        "attention.shared_kv_layers": shared,
+        "embedding_length_per_layer_input": per_layer,
+        "rope.freq_base_swa": 1e4,
+        "final_logit_softcapping": 30.0,
+    }
+
+
+_GPT_OSS = yarn(32, 4096) | {"attention.sliding_window": 128}
+_GEMMA3 = {"attention.sliding_window": 1024, "rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+_GEMMA4_TENSORS = ("rope_freqs", "layer_output_scale")
+_QWEN_HYBRID = delta_net(16, 32, 128, 64) | {"expert_shared_feed_forward_length": 512}
+
+# fmt: off
 SHAPES = {
     "tiny": Shape("llama", 4, 256, 512, 4, 2, 64, 512, 4096, 1e4),
     "tiny-moe": Shape("qwen3moe", 3, 256, 256, 4, 2, 64, 512, 4096, 1e4, experts=8, experts_used=3),
@@ -69,12 +115,49 @@ SHAPES = {
     "qwen3-32b": Shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, 40960, 1e6),
     "qwen3-30b-a3b": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 151936, 40960, 1e6, experts=128, experts_used=8),
     "mixtral-8x7b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 32000, 32768, 1e6, experts=8, experts_used=2),
+    "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 2880, 64, 8, 64, 201088, 131072, 1.5e5, False, 32, 4, _GPT_OSS),
+    "gpt-oss-120b": Shape("gpt-oss", 36, 2880, 2880, 64, 8, 64, 201088, 131072, 1.5e5, False, 128, 4, _GPT_OSS),
+    "deepseek-v2-lite": Shape(
+        "deepseek2", 27, 2048, 1408, 16, 1, 576, 102400, 163840, 1e4, False, 64, 6,
+        latent_attention(512, 128, 64, 128) | shared_experts(1, 10944, 2, False) | yarn(40, 4096)
+        | {"rope.scaling.yarn_log_multiplier": 0.0707},
+    ),
+    "deepseek-v3": Shape(
+        "deepseek2", 61, 7168, 2048, 128, 1, 576, 129280, 163840, 1e4, False, 256, 8,
+        latent_attention(512, 128, 64, 128, 1536) | shared_experts(3, 18432, 1, True) | yarn(40, 4096)
+        | {"rope.scaling.yarn_log_multiplier": 0.1, "expert_weights_scale": 2.5}
+        | {"expert_group_count": 8, "expert_group_used_count": 4},
+        ("attn_q_a.weight", "exp_probs_b"),
+    ),
+    "glm-4.5-air": Shape(
+        "glm4moe", 46, 4096, 1408, 96, 8, 128, 151552, 131072, 1e6, False, 128, 8,
+        shared_experts(1, 10944, 1, True) | {"rope.dimension_count": 64},
+    ),
+    "qwen3-next-80b-a3b": Shape(
+        "qwen3next", 48, 2048, 512, 16, 2, 256, 151936, 262144, 1e7, False, 512, 10, _QWEN_HYBRID,
+    ),
+    "qwen3.5-35b-a3b": Shape("qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, 262144, 1e7, False, 256, 8, _QWEN_HYBRID),
+    "qwen3.5-27b": Shape(
+        "qwen35", 64, 5120, 17408, 24, 4, 256, 248320, 262144, 1e7, settings=delta_net(16, 48, 128, 64),
+    ),
+    "gemma3-4b": Shape("gemma3", 34, 2560, 10240, 8, 4, 256, 262144, 131072, 1e6, True, settings=_GEMMA3),
+    "gemma3-27b": Shape("gemma3", 62, 5376, 21504, 32, 16, 128, 262144, 131072, 1e6, True, settings=_GEMMA3),
+    "gemma4-e4b": Shape(
+        "gemma4", 42, 2560, 10240, 8, 2, 512, 262144, 131072, 1e6, True, 0, 0,
+        gemma4(42, 512, 256, shared=18, per_layer=256), (*_GEMMA4_TENSORS, "attn_v.weight"),
+    ),
+    "gemma4-26b-a4b": Shape(
+        "gemma4", 30, 2816, 704, 16, 8, 512, 262144, 262144, 1e6, True, 128, 8,
+        gemma4(30, 1024, 256) | {"feed_forward_length": 2112, "attention.head_count_kv": [8, 8, 8, 8, 8, 2] * 5},
+        (*_GEMMA4_TENSORS, r"blk\.(?!(5|11|17|23|29)\.).*attn_v.weight", r"(gate_inp|gate_up_exps).weight|exps.scale"),
+    ),
 }
+# fmt: on
 
 # The type of most matrices under each quantisation's name.
 QUANTS = {
     **{name: name for name in ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q6_K")},
-    "Q4_K_S": "Q4_K", "Q4_K_M": "Q4_K", "Q5_K_S": "Q5_K", "Q5_K_M": "Q5_K",
+    "Q4_K_S": "Q4_K", "Q4_K_M": "Q4_K", "Q5_K_S": "Q5_K", "Q5_K_M": "Q5_K", "MXFP4_MOE": "Q8_0",
     **{name: name for name in ("Q2_K", "Q3_K", "Q8_K", "IQ4_NL", "IQ4_XS", "MXFP4", "IQ3_XXS", "IQ3_S")},
     **{name: name for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ1_S", "IQ1_M")},
 }  # fmt: skip
@@ -96,8 +179,10 @@ def mixed_type(shape: Shape, quant: str, name: str) -> str:
     usual = QUANTS[quant]
     if name == shape.head_name:
         return usual if usual in ("F32", "F16", "BF16", "Q8_0") else "Q6_K"
-    if "ffn_gate_inp" in name:
+    if name.endswith(".bias") or "ffn_gate_inp" in name or "ssm_conv1d" in name:
         return "F32"
+    if "_exps" in name and (quant == "MXFP4_MOE" or (shape.architecture == "gpt-oss" and block_size(usual)[0] > 1)):
+        return "MXFP4"  # gpt-oss was released so, and its quantised files keep that
     is_value, is_down = "attn_v" in name, "ffn_down" in name
     if shape.experts == 8 and usual not in ("F32", "F16", "BF16"):  # attention is a small part of such a model
         if is_value or "attn_k" in name:

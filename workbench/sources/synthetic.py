@@ -23,10 +23,18 @@ from .writer import PlannedTensor, write_gguf
 _GENERATOR_VERSION = 1  # part of the cache path; raise it when the bytes change
 _CHUNK_WEIGHTS = 2**22
 _LOGIT_STD = 2.0
+# The mean and standard deviation of vectors, by the end of their name; any other is a norm's weight.
+_VECTORS = {
+    "exp_probs_b.bias": (0, 0.002),  # these two would soon favour some experts
+    "ffn_gate_inp.bias": (0, 0.01),
+    ".bias": (0, 0.1),
+    "ssm_a": (-0.3, 0.03),  # a state must decay
+    "layer_output_scale.weight": (1, 0.01),
+}
 
 
-def random_model_file(spec: str) -> Path:
-    """The cached file for `SHAPE[:QUANT]`."""
+def parse_spec(spec: str) -> tuple[str, str]:
+    """The shape's name and the quantisation's, from `SHAPE[:QUANT]`."""
     name, _, quant = spec.partition(":")
     name, quant = name.lower(), quant.upper() or "Q4_K_M"
     quant = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}.get(quant, quant)
@@ -34,54 +42,43 @@ def random_model_file(spec: str) -> Path:
         raise ModelError(f"unknown random shape {name!r}; choose from {', '.join(SHAPES)}")
     if quant not in QUANTS:
         raise ModelError(f"cannot make random weights of type {quant!r}; choose from {', '.join(QUANTS)}")
+    return name, quant
+
+
+def random_model_file(spec: str) -> Path:
+    """The cached file for `SHAPE[:QUANT]`."""
+    name, quant = parse_spec(spec)
     return cached(
         f"random/v{_GENERATOR_VERSION}/random-{name}-{quant}.gguf",
         lambda path: write_random_model(path, name, SHAPES[name], quant),
     )
 
 
-def write_random_model(path: Path, name: str, shape: Shape, quant: str) -> None:
-    arch, label = shape.architecture, f"random:{name}:{quant}"
+def random_layout(name: str, shape: Shape, quant: str) -> tuple[dict[str, Any], list[PlannedTensor]]:
+    """The file's metadata and tensors. No weight is made until a tensor's chunks are asked for."""
     metadata = {
-        "general.name": label,
+        "general.name": f"random:{name}:{quant}",
         "general.file_type": file_type(quant),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         RANDOM_KEY: True,
-        **shape_metadata(shape),
-        f"{arch}.attention.layer_norm_rms_epsilon": 1e-5,
+        **shape.metadata(),
         **_vocabulary(shape.vocab_size),
     }
     tensors = []
     for tensor, dims in shape.tensors().items():
         dtype = fitting_type(mixed_type(shape, quant, tensor), dims)
         tensors.append(PlannedTensor(tensor, dtype, dims, partial(_weights, shape, tensor, dtype, dims)))
-    write_gguf(path, arch, metadata, tensors, title=f"Generating {label}")
+    return metadata, tensors
+
+
+def write_random_model(path: Path, name: str, shape: Shape, quant: str) -> None:
+    write_gguf(path, shape.architecture, *random_layout(name, shape, quant), title=f"Generating random:{name}:{quant}")
 
 
 def file_type(quant: str) -> int | None:
     """None for a type that llama-quantize has no recipe named after."""
     known = gguf.LlamaFileType.__members__.get("ALL_F32" if quant == "F32" else f"MOSTLY_{quant}")
     return None if known is None else int(known)
-
-
-def shape_metadata(shape: Shape) -> dict[str, Any]:
-    values = {
-        "block_count": shape.blocks,
-        "context_length": shape.context,
-        "embedding_length": shape.width,
-        "feed_forward_length": shape.ffn_width,
-        "vocab_size": shape.vocab_size,
-        "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
-        "attention.key_length": shape.head_size,
-        "attention.value_length": shape.head_size,
-        "rope.dimension_count": shape.head_size,
-        "rope.freq_base": float(shape.rope_base),
-    }
-    if shape.experts:
-        values |= {"expert_count": shape.experts, "expert_used_count": shape.experts_used}
-        values["expert_feed_forward_length"] = shape.ffn_width
-    return {f"{shape.architecture}.{key}": value for key, value in values.items()}
 
 
 def _vocabulary(size: int) -> dict[str, Any]:
@@ -102,11 +99,15 @@ def _weights(shape: Shape, name: str, dtype: str, dims: tuple[int, ...]) -> Iter
         return np.random.Generator(np.random.SFC64([zlib.crc32(name.encode()), start]))
 
     # The embedding weighs about as much as all blocks together, so depth never washes the token out.
-    embedding_std = math.sqrt(shape.blocks) / 2
+    is_gemma = shape.architecture.startswith("gemma")  # it scales its embedding up, and its blocks' results to 1
+    embedding_std = math.sqrt(shape.blocks / shape.width) if is_gemma else math.sqrt(shape.blocks) / 2
     count = math.prod(dims)
-    if len(dims) == 1:
+    if len(dims) == 1 or name.endswith(".bias"):
         rng = generator(0)
-        values = rng.normal(0 if name.endswith(".bias") else 1, 0.1, count)
+        mean, spread = next((kind for end, kind in _VECTORS.items() if name.endswith(end)), (1, 0.1))
+        values = rng.normal(mean, spread, count)
+        if shape.architecture == "gemma4" and "attn_q_norm" in name:  # nothing else scales its scores
+            values /= math.sqrt(count)
         if name == "output_norm.weight":
             # Random signs keep a tied head from always predicting the token it was given.
             head_gain = embedding_std * math.sqrt(shape.width) if shape.tied else 1

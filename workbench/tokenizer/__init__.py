@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import UnsupportedError
 from .base import Tokenizer, check_special_ids
-from .bpe import BytePairTokenizer
+from .bpe import BytePairTokenizer, GemmaTokenizer
 from .sentencepiece import SentencePieceTokenizer
 
 if TYPE_CHECKING:
@@ -21,9 +21,11 @@ def read_tokenizer(metadata: Metadata) -> Tokenizer:
         return BytePairTokenizer(metadata)
     if kind == "llama":
         return SentencePieceTokenizer(metadata)
+    if kind == "gemma4":
+        return GemmaTokenizer(metadata)
     if kind in ("none", "no_vocab"):
         raise metadata.error("the file has no tokenizer; give token ids instead of text")
     raise UnsupportedError(
-        f"{metadata.origin}: tokenizer {kind!r} is not supported; 'gpt2' (byte-level BPE) and "
-        "'llama' (SentencePiece) are"
+        f"{metadata.origin}: tokenizer {kind!r} is not supported; 'gpt2' (byte-level BPE), "
+        "'llama' (SentencePiece) and 'gemma4' are"
     )

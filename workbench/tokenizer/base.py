@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from ..model.metadata import Metadata
 
 # Many files mark only one end token in their metadata, though the model ends its turns with these.
-_END_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
+_END_OF_TURN = (
+    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|return|>", "<|call|>",
+    "<end_of_turn>", "<turn|>",
+)  # fmt: skip
 
 
 def check_special_ids(metadata: Metadata) -> None:
@@ -60,6 +63,8 @@ class Tokenizer(ABC):
         self.add_bos = metadata.flag("tokenizer.ggml.add_bos_token", add_bos)
         ends = [self.eos_id, self._special_id(metadata, "eot"), self._special_id(metadata, "eom")]
         ends += [self._ids.get(piece) for piece in _END_OF_TURN]
+        if "<|return|>" not in self._ids:  # gpt-oss ends only a part of its turn with this
+            ends.append(self._ids.get("<|end|>"))
         self.stop_ids = frozenset(token for token in ends if token is not None)
         self._strips_first_space = False
         self._literal = self._any_of(TokenType.USER_DEFINED)

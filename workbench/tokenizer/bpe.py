@@ -1,4 +1,4 @@
-"""Byte-level BPE, run by the `tokenizers` library behind the file's pre-tokenizer."""
+"""BPE with a list of merges, run by the `tokenizers` library behind the file's pre-tokenizer."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UnsupportedError
 from .base import Tokenizer
+from .sentencepiece import SPACE, piece_bytes
 
 if TYPE_CHECKING:
     from ..model.metadata import Metadata
@@ -32,8 +33,31 @@ def _words_and(digits: str) -> str:
     return "|".join((_CONTRACTION, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACE))
 
 
-_TEKKEN = "|".join(
-    (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACE)
+def _cased_words_and(digits: str, ending: str = "", after_marks: str = "/", letter: str = "") -> str:
+    """Words are cut before a capital. `letter` is a condition on each of their characters."""
+    upper, lower = f"(?:{letter}{_UPPER})", f"(?:{letter}{_LOWER})"
+    words = f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}"
+    return "|".join((*words, digits, rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*", _SPACE))
+
+
+_QWEN35 = "|".join((_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACE))
+_KIMI = r"\p{Han}+|" + _cased_words_and(r"\p{N}{1,3}", f"{_CONTRACTION}?", "", r"(?!\p{Han})")
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACE,
+)
+_RARE_CASED = (  # letters that have a case, but are missing from DeepSeek-V2's list
+    "\u0560\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab6f"
+    "\U00010570-\U000105bf\U00016e40-\U0001dfff"
+)
+_DEEPSEEK_V2 = (
+    r"[\r\n]",
+    rf"\s?(?:(?![{_RARE_CASED}])[\p{{Lu}}\p{{Ll}}\p{{Lt}}])+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+\z",
+    "[\u0800-\u9fa5\uac00-\ud7ff]+",
+    r"\p{N}+",
 )
 
 PRE_TOKENIZERS = {
@@ -41,8 +65,14 @@ PRE_TOKENIZERS = {
     "smollm": PreTokenizer((r"\p{N}", GPT2_PATTERN)),
     "llama-bpe": PreTokenizer((_words_and(r"\p{N}{1,3}"),), whole_words=True, add_bos=True),
     "qwen2": PreTokenizer((_words_and(r"\p{N}"),)),
-    "tekken": PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True),
+    "tekken": PreTokenizer((_cased_words_and(r"\p{N}"),), whole_words=True, add_bos=True),
     "smaug-bpe": PreTokenizer((_words_and(r"\p{N}{1,3}"),)),
+    "gpt-4o": PreTokenizer((_cased_words_and(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
+    "deepseek-llm": PreTokenizer(_DEEPSEEK_V2),
+    "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
+    "kimi-k2": PreTokenizer((_KIMI,)),
+    "glm4": PreTokenizer((_words_and(r"\p{N}{1,3}"),), whole_words=True),
+    "qwen35": PreTokenizer((_QWEN35,)),
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2_PATTERN, r"\p{N}+", "[0-9][0-9][0-9]")),
 }
 _ALIASES = {
@@ -51,6 +81,8 @@ _ALIASES = {
     **dict.fromkeys(("phi-2", "mpt", "olmo"), "gpt-2"),
     **dict.fromkeys(("starcoder", "refact", "command-r"), "smollm"),
     "dbrx": "smaug-bpe",
+    "kanana2": "gpt-4o",
+    "glm5": "glm4",
 }
 
 
@@ -64,23 +96,13 @@ def _byte_of_character() -> dict[str, int]:
 _BYTE = _byte_of_character()
 
 
-class BytePairTokenizer(Tokenizer):
-    def __init__(self, metadata: Metadata) -> None:
-        name = metadata.text("tokenizer.ggml.pre", "default")
-        pre = PRE_TOKENIZERS.get(_ALIASES.get(name, name))
-        if pre is None:
-            raise UnsupportedError(
-                f"{metadata.origin}: pre-tokenizer {name!r} is not supported; these are: "
-                + ", ".join(sorted([*PRE_TOKENIZERS, *_ALIASES]))
-            )
+class _MergingTokenizer(Tokenizer):
+    def __init__(self, metadata: Metadata, pre: PreTokenizer, byte_level: bool) -> None:
         super().__init__(metadata, add_bos=pre.add_bos)
-        self._metadata, self._pre = metadata, pre
+        self._metadata, self._pre, self._byte_level = metadata, pre, byte_level
 
     def _encode_plain(self, text: str) -> list[int]:
         return list(self._engine.encode(text, add_special_tokens=False).ids)
-
-    def _piece_bytes(self, token: int) -> bytes:
-        return b"".join(bytes([_BYTE[c]]) if c in _BYTE else c.encode() for c in self.pieces[token])
 
     @cached_property
     def _engine(self) -> Any:
@@ -97,12 +119,13 @@ class BytePairTokenizer(Tokenizer):
         description = {
             "version": "1.0",
             "added_tokens": [],
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, to_bytes]},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, *[to_bytes] * self._byte_level]},
             "model": {
                 "type": "BPE",
                 "vocab": known,
                 "merges": [(a, b) for a, b in pairs if a in known and b in known and a + b in known],
                 "ignore_merges": self._pre.whole_words,
+                "byte_fallback": not self._byte_level,
             },
         }
         try:
@@ -110,3 +133,32 @@ class BytePairTokenizer(Tokenizer):
             return engine.compile() if hasattr(engine, "compile") else engine
         except Exception as error:  # the library raises the base class
             raise self._metadata.error(f"the BPE vocabulary is not usable: {error}") from error
+
+
+class BytePairTokenizer(_MergingTokenizer):
+    def __init__(self, metadata: Metadata) -> None:
+        name = metadata.text("tokenizer.ggml.pre", "default")
+        pre = PRE_TOKENIZERS.get(_ALIASES.get(name, name))
+        if pre is None:
+            raise UnsupportedError(
+                f"{metadata.origin}: pre-tokenizer {name!r} is not supported; these are: "
+                + ", ".join(sorted([*PRE_TOKENIZERS, *_ALIASES]))
+            )
+        super().__init__(metadata, pre, byte_level=True)
+
+    def _piece_bytes(self, token: int) -> bytes:
+        return b"".join(bytes([_BYTE[c]]) if c in _BYTE else c.encode() for c in self.pieces[token])
+
+
+class GemmaTokenizer(_MergingTokenizer):
+    """Gemma 4's: pieces are spelled as in SentencePiece, and the text is cut only around line ends."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata, PreTokenizer((r"\n+",), add_bos=True), byte_level=False)
+        self.add_bos = True  # the model needs it, and early files say otherwise
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return super()._encode_plain(text.replace(" ", SPACE))
+
+    def _piece_bytes(self, token: int) -> bytes:
+        return piece_bytes(self.pieces[token], self._types[token])

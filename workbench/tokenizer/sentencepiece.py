@@ -58,7 +58,10 @@ class SentencePieceTokenizer(Tokenizer):
         return [text[start:stop] for start, stop in end.items()]
 
     def _piece_bytes(self, token: int) -> bytes:
-        piece = self.pieces[token]
-        if self._types[token] == TokenType.BYTE and (match := BYTE_PIECE.fullmatch(piece)):
-            return bytes.fromhex(match[1])
-        return piece.replace(SPACE, " ").encode()
+        return piece_bytes(self.pieces[token], self._types[token])
+
+
+def piece_bytes(piece: str, kind: int) -> bytes:
+    if kind == TokenType.BYTE and (match := BYTE_PIECE.fullmatch(piece)):
+        return bytes.fromhex(match[1])
+    return piece.replace(SPACE, " ").encode()

@@ -16,7 +16,8 @@ MATMUL_FROM_TOKENS = 9  # below this, reading the weights once per token is fast
 # As in the kernels.
 _WARP = 32
 _TILE, _STAGE_BYTES = 128, 32768
-_MIN_SPLIT, _DECODE_ROWS = 256, 8
+_DECODE_THREADS, _DECODE_ROWS = 256, 8
+_ROW_LANES = 8
 _MOST_GRID_ROWS = 65535
 _MATVEC_STATIC_SHARED = 128
 
@@ -55,6 +56,14 @@ def plan_launches(call: Call, chip: Chip) -> list[Launch]:
             return [_warp_each(sources.ROPE, a, a.tokens * a.heads)]
         case C.KERNEL_MAP:
             return [Launch(sources.MAP, a, (ceil_div(a.count, 256),), 256)]
+        case C.KERNEL_SPLICE:
+            return [Launch(sources.SPLICE, a, (ceil_div(a.runs * sum(part.count for part in a.parts), 256),), 256)]
+        case C.KERNEL_CONVOLUTION:
+            kernel = sources.CONVOLUTION
+            return [Launch(kernel, a, (ceil_div(a.channels, kernel.threads),), kernel.threads)]
+        case C.KERNEL_DELTA_RULE:
+            kernel = sources.delta_rule(a.size)
+            return [Launch(kernel, a, (ceil_div(a.size * _ROW_LANES, kernel.threads), a.value_heads), kernel.threads)]
         case C.KERNEL_ATTENTION:
             return _attention(a, chip)
         case C.KERNEL_ROUTE:
@@ -112,17 +121,22 @@ def _matmul(call: Call, chip: Chip) -> list[Launch]:
 
 
 def _attention(a: Any, chip: Chip) -> list[Launch]:
-    caches = (a.head_size, bool(a.keys.scales)), (a.value_size, bool(a.values.scales))
+    def kernel_for(stage: str, rows: int) -> KernelSpec:
+        caches = (a.head_size, bool(a.keys.scales)), (a.value_size, bool(a.values.scales))
+        return sources.attention(stage, *caches, rows, latent=a.values.data == a.keys.data)
+
     group = a.heads // a.kv_heads
     rows = min(group, _DECODE_ROWS)
     problems = a.kv_heads * ceil_div(group, rows)
-    if a.tokens == a.new_tokens == 1 and problems <= FRAME.MAX_ARRIVALS:
-        kernel = sources.attention("decode", *caches, rows)
-        pieces = max(1, min(C.MAX_SPLITS, ceil_div(a.capacity, _MIN_SPLIT), chip.sm_count // problems))
+    if a.tokens == 1 and a.new_tokens <= 1 and problems <= FRAME.MAX_ARRIVALS:
+        kernel = kernel_for("decode", rows)
+        room = chip.sm_count * (_DECODE_THREADS // kernel.threads)  # wide heads have small blocks
+        pieces = max(1, min(C.MAX_SPLITS, ceil_div(a.window, kernel.threads), room // problems))
         return [Launch(kernel, a, (pieces, a.kv_heads, ceil_div(group, rows)), kernel.threads)]
-    kernel = sources.attention("prefill", *caches)
-    tiles = ceil_div(a.tokens * group, kernel.threads // _WARP * 16)
+    rows = 16 if a.value_size <= 256 else 8  # whose sums must fit in the registers
+    kernel = kernel_for("prefill", rows)
+    tiles = ceil_div(a.tokens * group, kernel.threads // _WARP * rows)
     return [
-        _warp_each(sources.attention("prepare", *caches), a, a.tokens * a.heads + 2 * a.new_tokens * a.kv_heads),
+        _warp_each(kernel_for("prepare", rows), a, a.tokens * a.heads + 2 * a.new_tokens * a.kv_heads),
         Launch(kernel, a, (a.kv_heads, tiles), kernel.threads),
     ]

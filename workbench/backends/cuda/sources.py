@@ -47,6 +47,8 @@ RMS_NORM = _plain("rows.cuh", "rms_norm", "RowArgs")
 SOFTMAX = _plain("rows.cuh", "softmax", "RowArgs")
 ROPE = _plain("rows.cuh", "rope", "RopeArgs")
 MAP = _plain("map.cuh", "map", "MapArgs")
+SPLICE = _plain("map.cuh", "splice", "SpliceArgs")
+CONVOLUTION = KernelSpec("wb_convolution", "recurrent.cuh", "convolution", "ConvolutionArgs", 64)
 READ_MEMORY = _plain("rows.cuh", "read_memory", "ReadArgs")
 TO_HALVES = _plain("matmul.cuh", "to_halves", "LinearArgs")
 ROUTE = _plain("experts.cuh", "route", "RouteArgs")
@@ -62,17 +64,24 @@ def gather(dtype: str) -> KernelSpec:
 
 def linear(kind: str, formats: tuple[str, ...], gated: bool) -> KernelSpec:
     """`kind` is matvec or matmul."""
-    name = "_".join(("wb", kind, *["swiglu"] * gated, *formats))
+    name = "_".join(("wb", kind, *["gated"] * gated, *formats))
     function = f"{kind}<{str(gated).lower()}, {', '.join(formats)}>"
     threads = MATVEC_THREADS if kind == "matvec" else MATMUL_THREADS
     return KernelSpec(name, f"{kind}.cuh", function, "LinearArgs", threads)
 
 
-def attention(stage: str, keys: CacheRows, values: CacheRows, rows: int = 0) -> KernelSpec:
-    """`stage` is prepare, prefill or decode. Decode takes `rows` query heads at a time."""
-    parameters = [f"CacheRows<{size}, {str(is_q8).lower()}>" for size, is_q8 in (keys, values)]
-    name = "_".join(["wb_attention", stage, *(f"{size}{'q8' * is_q8}" for size, is_q8 in (keys, values))])
+def delta_rule(size: int) -> KernelSpec:
+    return KernelSpec(f"wb_delta_rule_{size}", "recurrent.cuh", f"delta_rule<{size}>", "DeltaRuleArgs", 128)
+
+
+def attention(stage: str, keys: CacheRows, values: CacheRows, rows: int = 16, latent: bool = False) -> KernelSpec:
+    """`stage` is prepare, prefill or decode. A warp takes `rows` query heads at a time: in prefill, 8 or 16."""
+    sides = keys, values
+    parameters = [f"CacheRows<{size}, {str(is_q8).lower()}, {keys[0] if latent else size}>" for size, is_q8 in sides]
+    name = "_".join(["wb_attention", stage, *(f"{size}{'q8' * is_q8}" for size, is_q8 in sides), *["latent"] * latent])
     warps = 8 if stage == "prepare" else 4
+    if stage == "prefill":
+        parameters.append(str(rows // 8))
     if stage == "decode":
         warps = min(8, 8192 // (rows * values[0]))  # their partial results must fit in 48 KiB
         parameters += [str(rows), str(warps)]

@@ -2,7 +2,8 @@
  *
  * The query heads that share a KV head, over all tokens, form the rows of one problem, so each key and
  * value is widened once for four rows. Softmax runs online over blocks of positions. One token has too
- * few rows to occupy the workers, so its context is split and the pieces are merged afterwards.
+ * few rows to occupy the workers, so its context is split and the pieces are merged afterwards. A block
+ * ends where the cache wraps around.
  */
 #include "cache.h"
 #include "heads.h"
@@ -43,11 +44,11 @@ static void prepare(Worker *w, const AttentionArgs *a) {
     }
     FOR_SHARE(i, w, a->new_tokens * a->kv_heads) {
         int position = w->position + a->tokens - a->new_tokens + i / a->kv_heads;
-        size_t slot = (size_t)(i % a->kv_heads) * a->capacity + position;
+        size_t slot = (size_t)(i % a->kv_heads) * a->capacity + position % a->capacity;
         float key[MAX_HEAD_SIZE];
         prepare_head(&a->k_head, &turns, position, a->k + (size_t)i * a->head_size, a->head_size, key);
         store_row(&a->keys, slot, a->head_size, key);
-        store_row(&a->values, slot, a->value_size, a->v + (size_t)i * a->value_size);
+        if (a->v) store_row(&a->values, slot, a->value_size, a->v + (size_t)i * a->value_size);
     }
     barrier(w);
 }
@@ -70,7 +71,7 @@ INLINE void score_block(int is_q8, const AttentionArgs *a, const float *const q[
         size_t k[2] = {(slot + p) * size, (slot + min_int(p + 1, count - 1)) * size};
         if (prefetch) {
             prefetch_cache(&a->keys, k[0], 2 * size);
-            prefetch_cache(&a->values, (slot + p) * a->value_size, 2 * a->value_size);
+            prefetch_cache(&a->values, (slot + p) * a->values.stride, 2 * a->value_size);
         }
         vf dots[ROWS][2] = {0};
         int d = 0;
@@ -83,8 +84,9 @@ INLINE void score_block(int is_q8, const AttentionArgs *a, const float *const q[
     }
 }
 
-/* Turns the first `visible` scores into weights, and returns the factor for what was summed before. */
-INLINE float soften(Running *row, float scores[BLOCK], int visible) {
+/* Turns the scores from `hidden` up to `visible` into weights, and returns the factor for what was summed before. */
+INLINE float soften(Running *row, float scores[BLOCK], int hidden, int visible) {
+    for (int p = 0; p < min_int(hidden, BLOCK); p++) scores[p] = -INFINITY;
     for (int p = max_int(visible, 0); p < BLOCK; p++) scores[p] = -INFINITY;
     vf tops = splat(row->top);
     UNROLL for (int p = 0; p < BLOCK; p += LANES) tops = vmax(tops, LOAD(vf, scores + p));
@@ -99,13 +101,13 @@ INLINE float soften(Running *row, float scores[BLOCK], int visible) {
     return decay;
 }
 
-INLINE void mix_some(int is_q8, int vectors, int lanes, const Cache *values, size_t slot, int size, int count, int at,
+INLINE void mix_some(int is_q8, int vectors, int lanes, const Cache *values, size_t slot, int count, int at,
                      const float weights[ROWS][BLOCK], const float decay[ROWS], Running *rows) {
     vf sums[ROWS][VALUE_VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vectors; v++)
         sums[r][v] = LOAD(vf, rows[r].sum + at + v * LANES) * decay[r];
     for (int p = 0; p < count; p++) UNROLL for (int v = 0; v < vectors; v++) {
-        vf value = load_cache(is_q8, values, (slot + p) * size + at + v * LANES, lanes);
+        vf value = load_cache(is_q8, values, (slot + p) * values->stride + at + v * LANES, lanes);
         UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] += value * weights[r][p];
     }
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vectors; v++)
@@ -116,8 +118,8 @@ INLINE void mix_block(int is_q8, const Cache *values, size_t slot, int size, int
                       const float decay[ROWS], Running *rows) {
     int at = 0;
     for (; at + VALUE_VECTORS * LANES <= size; at += VALUE_VECTORS * LANES)
-        mix_some(is_q8, VALUE_VECTORS, LANES, values, slot, size, count, at, weights, decay, rows);
-    for (; at < size; at += LANES) mix_some(is_q8, 1, size - at, values, slot, size, count, at, weights, decay, rows);
+        mix_some(is_q8, VALUE_VECTORS, LANES, values, slot, count, at, weights, decay, rows);
+    for (; at < size; at += LANES) mix_some(is_q8, 1, size - at, values, slot, count, at, weights, decay, rows);
 }
 
 /* Row r of a KV head is token r / group; this is its index among all [tokens][heads]. */
@@ -126,41 +128,47 @@ INLINE size_t head_index(const AttentionArgs *a, int kv_head, int row) {
     return (size_t)(row / group) * a->heads + kv_head * group + row % group;
 }
 
-/* Every row must see position `from`. */
 static void attend(const AttentionArgs *a, int position, int kv_head, int first_row, int count, int from, int to,
                    Running *rows) {
     int group = a->heads / a->kv_heads;
     for (int r = 0; r < ceil_div(count, ROWS) * ROWS; r++) {
         memset(rows[r].sum, 0, ceil_div(a->value_size, LANES) * sizeof(vf));
         rows[r].total = splat(0);
-        rows[r].top = -INFINITY;
+        rows[r].top = -1e30f;
     }
-    for (int start = from; start < to; start += BLOCK) {
-        size_t slot = (size_t)kv_head * a->capacity + start;
-        int length = min_int(BLOCK, to - start);
+    for (int start = from, length; start < to; start += length) {
+        size_t slot = (size_t)kv_head * a->capacity + start % a->capacity;
+        length = min_int(min_int(BLOCK, to - start), a->capacity - start % a->capacity);
         for (int r = 0; r < count; r += ROWS) {
             const float *q[ROWS];
-            int visible[ROWS];
+            int hidden[ROWS], visible[ROWS];
             float scores[ROWS][BLOCK], decay[ROWS];
             for (int i = 0; i < ROWS; i++) {
                 int row = first_row + min_int(r + i, count - 1);
                 q[i] = a->workspace + head_index(a, kv_head, row) * a->head_size;
-                visible[i] = min_int(length, position + row / group + 1 - start);
+                hidden[i] = position + row / group + 1 - start - a->window;
+                visible[i] = min_int(length, hidden[i] + a->window);
             }
-            if (visible[ROWS - 1] <= 0) continue;
+            if (visible[ROWS - 1] <= 0 || hidden[0] >= length) continue;
             if (a->keys.scales) score_block(1, a, q, slot, visible[ROWS - 1], r == 0, scores);
             else score_block(0, a, q, slot, visible[ROWS - 1], r == 0, scores);
-            for (int i = 0; i < ROWS; i++) decay[i] = soften(&rows[r + i], scores[i], visible[i]);
+            for (int i = 0; i < ROWS; i++) decay[i] = soften(&rows[r + i], scores[i], hidden[i], visible[i]);
             if (a->values.scales) mix_block(1, &a->values, slot, a->value_size, visible[ROWS - 1], scores, decay, rows + r);
             else mix_block(0, &a->values, slot, a->value_size, visible[ROWS - 1], scores, decay, rows + r);
         }
     }
 }
 
+INLINE float sink_weight(const AttentionArgs *a, size_t head, float top) {
+    return a->sinks ? expf(a->sinks[head % a->heads] - top) : 0;
+}
+
 /* A partial result is [value_size] sums, then their top and their total. */
-static void merge(const float *partials, int splits, int size, float *out) {
-    float top = -INFINITY, total = 0;
+static void merge(const AttentionArgs *a, int head, const float *partials, int splits) {
+    int size = a->value_size;
+    float top = -INFINITY, *out = a->out + head * size;
     for (int s = 0; s < splits; s++) top = fmaxf(top, partials[s * (size + 2) + size]);
+    float total = sink_weight(a, head, top);
     memset(out, 0, size * sizeof(float));
     for (int s = 0; s < splits; s++, partials += size + 2) {
         float weight = expf(partials[size] - top);
@@ -172,7 +180,8 @@ static void merge(const float *partials, int splits, int size, float *out) {
 
 void attention(Worker *w, const AttentionArgs *a) {
     prepare(w, a);
-    int group = a->heads / a->kv_heads, size = a->value_size, seen = w->position + a->tokens;
+    int group = a->heads / a->kv_heads, size = a->value_size, oldest = max_int(w->position + 1 - a->window, 0);
+    int seen = w->position + a->tokens - oldest;
     int length = a->tokens > 1 ? seen : max_int(MIN_SPLIT, ceil_div(seen, MAX_SPLITS * BLOCK) * BLOCK);
     int splits = ceil_div(seen, length), tiles = ceil_div(a->tokens * group, TASK_ROWS);
     float *partials = a->workspace + (size_t)a->tokens * a->heads * a->head_size;
@@ -180,12 +189,14 @@ void attention(Worker *w, const AttentionArgs *a) {
     FOR_TASKS(task, w, a->kv_heads * tiles * splits) {
         int split = task % splits, first_row = task / splits % tiles * TASK_ROWS, kv_head = task / splits / tiles;
         int count = min_int(TASK_ROWS, a->tokens * group - first_row);
-        int end = min_int((split + 1) * length, w->position + (first_row + count - 1) / group + 1);
-        attend(a, w->position, kv_head, first_row, count, split * length, end, rows);
+        int start = max_int(oldest + split * length, w->position + first_row / group + 1 - a->window);
+        int end = min_int(oldest + (split + 1) * length, w->position + (first_row + count - 1) / group + 1);
+        attend(a, w->position, kv_head, first_row, count, start, end, rows);
         for (int r = 0; r < count; r++) {
             size_t head = head_index(a, kv_head, first_row + r);
             float total = vsum(rows[r].total);
             if (splits == 1) {
+                total += sink_weight(a, head, rows[r].top);
                 for (int d = 0; d < size; d++) a->out[head * size + d] = rows[r].sum[d] * (1 / total);
                 continue;
             }
@@ -197,5 +208,5 @@ void attention(Worker *w, const AttentionArgs *a) {
     }
     if (splits == 1) return;
     barrier(w);
-    FOR_SHARE(head, w, a->heads) merge(partials + head * splits * (size + 2), splits, size, a->out + head * size);
+    FOR_SHARE(head, w, a->heads) merge(a, head, partials + head * splits * (size + 2), splits);
 }

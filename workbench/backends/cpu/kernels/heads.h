@@ -5,8 +5,6 @@
 
 #include "pool.h"
 
-#define MAX_HEAD_SIZE 512
-
 /* Cosines and sines at one position, kept from head to head. */
 typedef struct {
     const HeadArgs *head;
@@ -29,7 +27,7 @@ static inline void prepare_head(const HeadArgs *h, Turns *turns, int position, c
         }
     }
     for (int i = 0; i < h->pairs; i++) {
-        float *first = out + (h->adjacent ? 2 * i : i), *second = first + (h->adjacent ? 1 : h->pairs);
+        float *first = out + h->first + (h->adjacent ? 2 * i : i), *second = first + (h->adjacent ? 1 : h->pairs);
         float a = *first, b = *second;
         *first = a * turns->cos[i] - b * turns->sin[i];
         *second = a * turns->sin[i] + b * turns->cos[i];

@@ -1,8 +1,10 @@
 /* The linear op. First all workers bring the activations into the form the matrices need; after a
- * barrier each takes tiles of rows, and applies bias, SwiGLU and residual as it writes them out. */
+ * barrier each takes tiles of rows, and applies bias, gate and residual as it writes them out. */
 #include "linear.h"
 
 #include <math.h>
+
+#include "functions.h"
 
 #define MATMUL_FROM_TOKENS 5 /* below this, repacking the weights costs more than it saves */
 #define SPANS_PER_TASK 8
@@ -70,7 +72,7 @@ static void write_out(const LinearArgs *a, const Tile *t, const Tile *up, const 
         for (int row = 0; row < t->rows; row += LANES) {
             size_t at = (size_t)slots[token] * t->matrix->rows + first_row + row;
             vf y = biased(t, token, row);
-            if (a->gated) y = silu(y) * biased(up, token, row);
+            if (a->gated) y = apply_map(a->gated, y, biased(up, token, row));
             if (a->residual) y += load_floats(a->residual + at, t->rows - row);
             store_floats(t->matrix->out + at, y, t->rows - row);
         }

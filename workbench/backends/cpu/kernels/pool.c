@@ -99,6 +99,9 @@ static void run_calls(Worker *w) {
         case KERNEL_ROUTE: route(w, calls[n].args); break;
         case KERNEL_COMBINE: combine(w, calls[n].args); break;
         case KERNEL_READ: read_memory(w, calls[n].args); break;
+        case KERNEL_SPLICE: splice(w, calls[n].args); break;
+        case KERNEL_CONVOLUTION: convolution(w, calls[n].args); break;
+        case KERNEL_DELTA_RULE: delta_rule(w, calls[n].args); break;
         case KERNEL_OTHER: run_other(w, calls[n].args); break;
         }
         barrier(w);

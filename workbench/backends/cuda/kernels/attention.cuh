@@ -9,33 +9,57 @@
 #include "mma.cuh"
 
 constexpr int POSITIONS = 16;
+constexpr float LOG2_E = 1.44269504f;
+
+// The first position that a query at `position` sees.
+DEVICE int oldest_seen(const AttentionArgs &a, int position) { return max(position + 1 - a.window, 0); }
+DEVICE int slot_of(const AttentionArgs &a, int position) { return position < a.capacity ? position : position % a.capacity; }
 
 // A warp's running attention for 8 * HALVES rows. A lane holds parts of rows lane / 4 and lane / 4 + 8.
 // The result so far is sums / total, with weights 2^(score - top).
 template <class Keys, class Values, int HALVES> struct Running {
     static constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
     static constexpr int KEY_LOADS = ceil_div(KEY, 32), VALUE_LOADS = ceil_div(VALUE, 64);
-    uint4 q[2][KEY_LOADS] = {};
-    int visible[HALVES];  // how many positions each row may see
+    // Where queries, sums and a whole tile would not fit in the registers, only the sums stay there.
+    static constexpr bool WIDE = HALVES * (4 * KEY_LOADS + 16 * VALUE_LOADS) + 8 * KEY_LOADS + 16 * VALUE_LOADS > 224;
+    const u16 *queries[HALVES];
+    uint4 q[2][WIDE ? 1 : KEY_LOADS] = {};
+    int visible[HALVES];  // each row's own position, plus one
     float top[2] = {-1e30f, -1e30f}, total[2] = {}, sums[VALUE_LOADS][8][2 * HALVES] = {};
 
+    DEVICE uint4 load_query(int half, int c) const { return load_halves8<KEY>(queries[half], 32 * c + lane_id() % 4 * 8); }
+
     DEVICE void set_row(int half, const u16 *query, int positions) {
-        UNROLL for (int c = 0; c < KEY_LOADS; c++) q[half][c] = load_halves8<KEY>(query, 32 * c + lane_id() % 4 * 8);
-        visible[half] = positions;
+        queries[half] = query, visible[half] = positions;
+        if constexpr (!WIDE) {
+            UNROLL for (int c = 0; c < KEY_LOADS; c++) q[half][c] = load_query(half, c);
+        }
     }
 
-    DEVICE void add_tile(const Keys &keys, const Values &values, int start, int last, float scale) {
-        int g = lane_id() / 4, t = lane_id() % 4;
-        uint4 k[2][KEY_LOADS], v[4][VALUE_LOADS];
-        UNROLL for (int n = 0; n < 2; n++) UNROLL for (int c = 0; c < KEY_LOADS; c++)
-            k[n][c] = keys.load(min(start + 8 * n + g, last), 32 * c + 8 * t);
-        UNROLL for (int i = 0; i < 4; i++) UNROLL for (int c = 0; c < VALUE_LOADS; c++)
-            v[i][c] = values.load(min(start + i / 2 * 8 + 2 * t + i % 2, last), 64 * c + 8 * g);
+    static DEVICE void add_scores(float (&scores)[4], const uint4 &upper, const uint4 &lower, const uint4 &k) {
+        mma(scores, {upper.x, lower.x, upper.y, lower.y}, k.x, k.y);
+        mma(scores, {upper.z, lower.z, upper.w, lower.w}, k.z, k.w);
+    }
 
+    // `start` is a multiple of POSITIONS, so a tile does not wrap around. Nothing is read outside [first, last].
+    DEVICE void add_tile(const AttentionArgs &a, const Keys &keys, const Values &values, int start, int first, int last) {
+        int g = lane_id() / 4, t = lane_id() % 4, shift = start - slot_of(a, start);
+        auto slot = [&](int i) { return min(max(start + i, first), last) - shift; };
+        auto load_key = [&](int n, int c) { return keys.load(slot(8 * n + g), 32 * c + 8 * t); };
+        auto load_value = [&](int i, int c) { return values.load(slot(i / 2 * 8 + 2 * t + i % 2), 64 * c + 8 * g); };
+        uint4 v[4][VALUE_LOADS];
         float scores[2][4] = {};
-        UNROLL for (int c = 0; c < KEY_LOADS; c++) UNROLL for (int n = 0; n < 2; n++) {
-            mma(scores[n], {q[0][c].x, q[1][c].x, q[0][c].y, q[1][c].y}, k[n][c].x, k[n][c].y);
-            mma(scores[n], {q[0][c].z, q[1][c].z, q[0][c].w, q[1][c].w}, k[n][c].z, k[n][c].w);
+        if constexpr (WIDE) {
+#pragma unroll 4
+            for (int c = 0; c < KEY_LOADS; c++) {
+                uint4 k[2] = {load_key(0, c), load_key(1, c)}, upper = load_query(0, c), lower = HALVES > 1 ? load_query(HALVES - 1, c) : uint4{};
+                UNROLL for (int n = 0; n < 2; n++) add_scores(scores[n], upper, lower, k[n]);
+            }
+        } else {
+            uint4 k[2][KEY_LOADS];
+            UNROLL for (int n = 0; n < 2; n++) UNROLL for (int c = 0; c < KEY_LOADS; c++) k[n][c] = load_key(n, c);
+            UNROLL for (int i = 0; i < 4; i++) UNROLL for (int c = 0; c < VALUE_LOADS; c++) v[i][c] = load_value(i, c);
+            UNROLL for (int c = 0; c < KEY_LOADS; c++) UNROLL for (int n = 0; n < 2; n++) add_scores(scores[n], q[0][c], q[1][c], k[n][c]);
         }
 
         u32 weights[4] = {};
@@ -43,8 +67,8 @@ template <class Keys, class Values, int HALVES> struct Running {
         UNROLL for (int h = 0; h < HALVES; h++) {
             float s[4], best = top[h];
             UNROLL for (int i = 0; i < 4; i++) {
-                bool seen = start + i / 2 * 8 + 2 * t + i % 2 < visible[h];
-                s[i] = seen ? scores[i / 2][2 * h + i % 2] * (scale * 1.44269504f) : minus_infinity();
+                u32 age = visible[h] - 1 - (start + i / 2 * 8 + 2 * t + i % 2);  // huge for a later position
+                s[i] = age < a.window ? scores[i / 2][2 * h + i % 2] * (a.scale * LOG2_E) : minus_infinity();
                 best = fmaxf(best, s[i]);
             }
             best = reduce_lanes<Max, 4>(best);
@@ -57,6 +81,7 @@ template <class Keys, class Values, int HALVES> struct Running {
         }
 
         UNROLL for (int c = 0; c < VALUE_LOADS; c++) UNROLL for (int j = 0; j < 8; j++) {
+            UNROLL for (int i = 0; i < 4; i++) if (WIDE && j == 0) v[i][c] = load_value(i, c);
             u32 pick = j % 2 ? 0x7632 : 0x5410;  // element j of two positions
             float sum[4] = {};
             UNROLL for (int i = 0; i < 2 * HALVES; i++) sum[i] = sums[c][j][i] * decay[i / 2];
@@ -79,10 +104,13 @@ template <class Keys, class Values, int HALVES> struct Running {
 // By one warp: the key or the value of one KV head of new token `token`.
 template <class Keys, class Values>
 DEVICE void store_in_cache(const AttentionArgs &a, bool is_key, int token, int kv_head, int position, float *spare) {
-    u64 head = (u64)token * a.kv_heads + kv_head, slot = (u64)kv_head * a.capacity;
-    if (is_key) Keys(a.keys, slot).store(position, a.k_head, a.k + head * Keys::SIZE, spare);
-    else Values(a.values, slot).store(position, HeadArgs{}, a.v + head * Values::SIZE, spare);
+    u64 head = (u64)token * a.kv_heads + kv_head, first = (u64)kv_head * a.capacity;
+    if (is_key) Keys(a.keys, first).store(slot_of(a, position), position, a.k_head, a.k + head * Keys::SIZE, spare);
+    else if (a.v) Values(a.values, first).store(slot_of(a, position), position, HeadArgs{}, a.v + head * Values::SIZE, spare);
 }
+
+// What a head's sink adds to a total whose weights are 2^(score - top).
+DEVICE float sink_weight(const AttentionArgs &a, int head, float top) { return a.sinks ? exp2f(a.sinks[head] * LOG2_E - top) : 0; }
 
 template <class Keys, class Values> constexpr int SPARE_FLOATS =
     Keys::WIDTH + Values::WIDTH == 4 ? 1 : Keys::SIZE > Values::SIZE ? Keys::SIZE : Values::SIZE;
@@ -105,34 +133,32 @@ template <class Keys, class Values> DEVICE void attention_prepare(const Attentio
     }
 }
 
-// A warp takes 16 rows of KV head blockIdx.x. The last rows see the most, so they start first.
-template <class Keys, class Values> DEVICE void attention_prefill(const AttentionArgs &a, const Frame &frame) {
+// A warp takes 8 * HALVES rows of KV head blockIdx.x. The last rows see the most, so they start first.
+template <class Keys, class Values, int HALVES> DEVICE void attention_prefill(const AttentionArgs &a, const Frame &frame) {
     constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
     Span span(frame);
     int position = control_of(frame)->position, group = a.heads / a.kv_heads, rows = a.tokens * group;
-    int first = ((gridDim.y - 1 - blockIdx.y) * (blockDim.x / WARP) + warp_id()) * 16;
+    int first = ((gridDim.y - 1 - blockIdx.y) * (blockDim.x / WARP) + warp_id()) * 8 * HALVES;
     if (first < rows) {
-        Running<Keys, Values, 2> running;
-        u64 heads[2];
-        UNROLL for (int h = 0; h < 2; h++) {
+        Running<Keys, Values, HALVES> running;
+        u64 heads[HALVES];
+        UNROLL for (int h = 0; h < HALVES; h++) {
             int row = min(first + 8 * h + lane_id() / 4, rows - 1);
             heads[h] = (u64)(row / group) * a.heads + blockIdx.x * group + row % group;
             running.set_row(h, (const u16 *)a.workspace + heads[h] * KEY, position + row / group + 1);
         }
         u64 slot = (u64)blockIdx.x * a.capacity;
-        int last = position + min(first + 15, rows - 1) / group;
-        for (int start = 0; start <= last; start += POSITIONS)
-            running.add_tile(Keys(a.keys, slot), Values(a.values, slot), start, last, a.scale);
-        UNROLL for (int h = 0; h < 2; h++) {
-            float inverse = 1 / running.row_total(h), *out = a.out + heads[h] * VALUE;
+        int oldest = oldest_seen(a, position + first / group), last = position + min(first + 8 * HALVES - 1, rows - 1) / group;
+        for (int start = oldest / POSITIONS * POSITIONS; start <= last; start += POSITIONS)
+            running.add_tile(a, Keys(a.keys, slot), Values(a.values, slot), start, oldest, last);
+        UNROLL for (int h = 0; h < HALVES; h++) {
+            float inverse = 1 / (running.row_total(h) + sink_weight(a, heads[h] % a.heads, running.top[h])), *out = a.out + heads[h] * VALUE;
             if (first + 8 * h + lane_id() / 4 < rows) running.for_sums(h, [&](int i, float sum) { out[i] = sum * inverse; });
         }
     }
 }
 
 // ---- One token: one launch ----
-
-constexpr int MIN_SPLIT = 256;  // positions; below this, merging blocks costs more than it saves
 
 // Partial results are [VALUE] sums, then their top and their total.
 struct Merged {
@@ -148,6 +174,7 @@ struct Merged {
 // piece and merge through shared memory; the last block to finish merges the pieces.
 template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_decode(const AttentionArgs &a, const Frame &frame) {
     constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
+    constexpr int MIN_SPLIT = 2 * WARPS * POSITIONS;  // below this, merging blocks costs more than it saves
     __shared__ float spare[2][SPARE_FLOATS<Keys, Values>];
     __shared__ __align__(16) u16 queries[ROWS][ceil_div(KEY, 8) * 8];
     __shared__ float parts[WARPS][ROWS][VALUE + 3];  // the odd length spreads the rows over the banks
@@ -155,19 +182,21 @@ template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_d
 
     // The position was set before the graph began, so it may be read ahead of the predecessor's end.
     int position = *(volatile int *)&control_of(frame)->position, group = a.heads / a.kv_heads;
-    int length = max(MIN_SPLIT, ceil_div(position + 1, gridDim.x * POSITIONS) * POSITIONS);
-    int pieces = position / length + 1, first = blockIdx.x * length, last = min(first + length - 1, position);
+    int oldest = oldest_seen(a, position), origin = oldest / POSITIONS * POSITIONS;
+    int length = max(MIN_SPLIT, ceil_div(position + 1 - origin, gridDim.x * POSITIONS) * POSITIONS);
+    int pieces = (position - origin) / length + 1, first = origin + blockIdx.x * length, last = min(first + length - 1, position);
     int rows = min(ROWS, group - (int)blockIdx.z * ROWS), head = blockIdx.y * group + blockIdx.z * ROWS;
     Keys keys(a.keys, (u64)blockIdx.y * a.capacity);
     Values values(a.values, (u64)blockIdx.y * a.capacity);
     if (threadIdx.x == 0 && first < last) {
-        keys.request(first, min(last - first, MIN_SPLIT));
-        values.request(first, min(last - first, MIN_SPLIT));
+        int slot = slot_of(a, first), count = min(min(last - first, MIN_SPLIT), a.capacity - slot);
+        keys.request(slot, count);
+        if (a.values.data != a.keys.data) values.request(slot, count);
     }
     Span span(frame);
     if (first > last) return;
 
-    for (int job = warp_id(); job < rows + (last == position ? 2 : 0); job += WARPS) {
+    for (int job = warp_id(); job < rows + (last == position ? 2 * a.new_tokens : 0); job += WARPS) {
         if (job >= rows) store_in_cache<Keys, Values>(a, job == rows, 0, blockIdx.y, position, spare[job - rows]);
         else prepare_head(a.q_head, position, a.q + (head + job) * KEY, KEY, [&](int i, float x) { queries[job][i] = saturate_to_half(x); });
     }
@@ -175,9 +204,9 @@ template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_d
 
     Running<Keys, Values, 1> running;
     int row = lane_id() / 4;
-    running.set_row(0, queries[min(row, rows - 1)], last + 1);
+    running.set_row(0, queries[min(row, rows - 1)], position + 1);
     for (int start = first + warp_id() * POSITIONS; start <= last; start += WARPS * POSITIONS)
-        running.add_tile(keys, values, start, last, a.scale);
+        running.add_tile(a, keys, values, start, oldest, last);
     float total = running.row_total(0);
     if (row < rows) {
         float *part = parts[warp_id()][row];
@@ -192,7 +221,7 @@ template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_d
         Merged merged;
         UNROLL for (int w = 0; w < WARPS; w++) merged.add(parts[w][r][i], parts[w][r][VALUE], parts[w][r][VALUE + 1]);
         if (pieces == 1) {
-            a.out[head * VALUE + at] = merged.sum / merged.total;
+            a.out[head * VALUE + at] = merged.sum / (merged.total + sink_weight(a, head + r, merged.top));
             continue;
         }
         float *out = partial(r, blockIdx.x);
@@ -215,6 +244,6 @@ template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_d
             const float *part = partial(at / VALUE, piece);
             merged.add(__ldcg(part + at % VALUE), __ldcg(part + VALUE), __ldcg(part + VALUE + 1));
         }
-        a.out[head * VALUE + at] = merged.sum / merged.total;
+        a.out[head * VALUE + at] = merged.sum / (merged.total + sink_weight(a, head + at / VALUE, merged.top));
     }
 }

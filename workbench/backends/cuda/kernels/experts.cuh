@@ -3,13 +3,39 @@
 
 #include "matmul.cuh"
 
-// One block per token. An expert's rank is the number of better ones, so no thread waits for another's choice.
+// The rank of `own` among `count` numbers in shared memory, padded to fours; of equals the first is better.
+DEVICE int rank_among(const float *merits, int count, int own) {
+    float merit = merits[own];
+    int rank = 0;
+#pragma unroll 8
+    for (int e = 0; e < count; e += 4) {
+        float4 four = *(const float4 *)(merits + e);
+        float others[4] = {four.x, four.y, four.z, four.w};
+        UNROLL for (int i = 0; i < 4; i++) rank += e + i < own ? others[i] >= merit : others[i] > merit;
+    }
+    return rank;
+}
+
+// By the whole block: lowers the merits of the experts outside the best groups.
+DEVICE void keep_best_groups(const RouteArgs &a, float *merits) {
+    __shared__ __align__(16) float worth[MAX_EXPERTS];
+    int own = threadIdx.x, size = a.experts / a.groups;
+    float best = minus_infinity(), second = best;
+    for (int e = own * size; own < a.groups && e < (own + 1) * size; e++) second = fmaxf(second, fminf(best, merits[e])), best = fmaxf(best, merits[e]);
+    worth[own] = a.sigmoid && size > 1 ? best + second : best;
+    __syncthreads();
+    if (own < a.experts && rank_among(worth, a.groups, own / size) >= a.groups_used) merits[own] = -3e30f;
+    __syncthreads();
+}
+
+// One block of MAX_EXPERTS threads per token. An expert's rank is the number of better ones, so no thread
+// waits for another's choice.
 DEVICE void route(const RouteArgs &a, const Frame &frame) {
-    __shared__ __align__(16) float logits[MAX_EXPERTS];
+    __shared__ __align__(16) float merits[MAX_EXPERTS];
     __shared__ float chosen[MAX_EXPERTS];
     Span span(frame);
     float *out = a.out + (u64)blockIdx.x * a.stride;
-    int own = threadIdx.x, padded = ceil_div(a.experts, 4) * 4, rank = 0;
+    int own = threadIdx.x;
     // A NaN loses to everything, so the choice is valid whatever the logits are.
     float logit = own < a.experts ? fmaxf(a.logits[(u64)blockIdx.x * a.experts + own], -1e30f) : minus_infinity();
     for (int base = own; base < a.stride; base += 2 * blockDim.x) {
@@ -17,23 +43,26 @@ DEVICE void route(const RouteArgs &a, const Frame &frame) {
         UNROLL for (int n = 0; n < 2; n++) x[n] = base + n * blockDim.x < a.width ? a.x[(u64)blockIdx.x * a.width + base + n * blockDim.x] : 0;
         UNROLL for (int n = 0; n < 2; n++) if (base + n * blockDim.x < a.stride) out[base + n * blockDim.x] = x[n];
     }
-    if (own < padded) logits[own] = logit;
-    __syncthreads();
-    if (own < a.experts) {
-#pragma unroll 8
-        for (int e = 0; e < padded; e += 4) {
-            float4 four = *(const float4 *)(logits + e);
-            float others[4] = {four.x, four.y, four.z, four.w};
-            UNROLL for (int i = 0; i < 4; i++) rank += e + i < own ? others[i] >= logit : others[i] > logit;
-        }
-        if (rank < a.used) chosen[rank] = logit;
+    // A softmax that is normalised again needs only the chosen logits, so the block is spared two reductions.
+    bool by_score = a.bias || a.groups > 1, deferred = !a.sigmoid && a.normalised && !by_score;
+    float score = a.sigmoid ? logistic(logit) : logit;
+    if (!a.sigmoid && !deferred) {
+        score = expf(logit - reduce_block<Max>(logit, minus_infinity()));
+        score /= reduce_block<Sum>(score, 0);
     }
+    merits[own] = by_score && own < a.experts ? fminf(fmaxf(score + (a.bias ? a.bias[own] : 0), -1e30f), 1e30f) : logit;
     __syncthreads();
-    if (own < a.experts && rank < a.used) {
+    if (a.groups > 1) keep_best_groups(a, merits);
+    int rank = own < a.experts ? rank_among(merits, a.experts, own) : a.used;
+    if (rank < a.used) chosen[rank] = score;
+    __syncthreads();
+    if (rank < a.used) {
         float total = 0;
-        for (int j = 0; j < a.used; j++) total += expf(chosen[j] - chosen[0]);
+        for (int j = 0; j < a.used; j++) total += deferred ? expf(chosen[j] - chosen[0]) : chosen[j];
+        if (deferred) score = expf(score - chosen[0]);
+        score *= a.scale * (a.expert_scales ? a.expert_scales[own] : 1);
         out[a.width + rank] = own;
-        out[a.width + a.used + rank] = expf(logit - chosen[0]) / total;
+        out[a.width + a.used + rank] = a.normalised ? score / fmaxf(total, 1e-20f) : score;
         atomicAdd(a.counts + own, 1);
     }
 }

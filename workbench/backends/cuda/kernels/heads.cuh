@@ -18,7 +18,7 @@ template <class Emit> DEVICE void prepare_head(const HeadArgs &h, int position, 
         int step = h.adjacent ? 2 : 1, partner = h.adjacent ? 1 : h.pairs;
         UNROLL for (int n = 0; n < 2; n++) {
             int i = min(base + n * WARP, h.pairs - 1);
-            frequency[n] = h.frequencies[i], a[n] = element(i * step), b[n] = element(i * step + partner);
+            frequency[n] = h.frequencies[i], a[n] = element(h.first + i * step), b[n] = element(h.first + i * step + partner);
         }
         UNROLL for (int n = 0; n < 2; n++) {
             int i = base + n * WARP;
@@ -27,13 +27,15 @@ template <class Emit> DEVICE void prepare_head(const HeadArgs &h, int position, 
             double laps = position * (double)frequency[n] * 0.15915494309189535;
             float sine, cosine;
             sincospif(2 * (float)(laps - rint(laps)), &sine, &cosine);
-            emit(i * step, (a[n] * cosine - b[n] * sine) * h.magnitude);
-            emit(i * step + partner, (a[n] * sine + b[n] * cosine) * h.magnitude);
+            emit(h.first + i * step, (a[n] * cosine - b[n] * sine) * h.magnitude);
+            emit(h.first + i * step + partner, (a[n] * sine + b[n] * cosine) * h.magnitude);
         }
     }
-    for (int base = 2 * h.pairs + lane_id(); base < size; base += 4 * WARP) {
+    int unturned = size - 2 * h.pairs;
+    auto place = [&](int i) { return i < h.first ? i : i + 2 * h.pairs; };
+    for (int base = lane_id(); base < unturned; base += 4 * WARP) {
         float rest[4];
-        UNROLL for (int n = 0; n < 4; n++) rest[n] = element(min(base + n * WARP, size - 1));
-        UNROLL for (int n = 0; n < 4; n++) if (base + n * WARP < size) emit(base + n * WARP, rest[n]);
+        UNROLL for (int n = 0; n < 4; n++) rest[n] = element(place(min(base + n * WARP, unturned - 1)));
+        UNROLL for (int n = 0; n < 4; n++) if (base + n * WARP < unturned) emit(place(base + n * WARP), rest[n]);
     }
 }

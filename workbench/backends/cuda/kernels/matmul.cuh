@@ -3,11 +3,12 @@
 // `to_halves` writes the activations to the workspace as f16 [tokens][columns padded to DEPTH], scaled so
 // that none overflows, then one float per token that undoes the scale and applies the norm's factor.
 // In `matmul` a block computes TILE tokens by TILE weight rows. For each DEPTH columns every thread
-// decodes one group into shared memory, while the loads of the next are in flight. With SwiGLU the rows
+// decodes one group into shared memory, while the loads of the next are in flight. Where gated, the rows
 // of gate and up alternate, so that a thread ends up holding both.
 #pragma once
 
 #include "formats.cuh"
+#include "map.cuh"
 #include "mma.cuh"
 
 constexpr int TILE = 128, DEPTH = 64, MATMUL_THREADS = 256;
@@ -111,8 +112,8 @@ struct WarpTile {
                 UNROLL for (int j = 0; j < (GATED ? 1 : 2); j++) {
                     if (own + j >= first.rows) continue;
                     u64 at = (u64)own_token * first.rows + own + j;
-                    if (first.bias) y[j] += first.bias[own + j];
-                    if (GATED) y[j] = silu(y[j]) * (y[1] + (second.bias ? second.bias[own] : 0));
+                    if (first.bias) y[j] += first.bias[slots.expert * first.rows + own + j];
+                    if (GATED) y[j] = apply_gate(a.gated, y[j], y[1] + (second.bias ? second.bias[slots.expert * first.rows + own] : 0));
                     first.out[at] = a.residual ? y[j] + a.residual[at] : y[j];
                 }
             }

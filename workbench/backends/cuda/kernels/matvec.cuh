@@ -6,6 +6,7 @@
 #pragma once
 
 #include "formats.cuh"
+#include "map.cuh"
 
 // One block per SM. With twice the warps each would get 64 registers, and Q6_K would spill.
 constexpr int MATVEC_THREADS = 512;
@@ -127,16 +128,16 @@ template <class F, bool GATED> struct Pairs {
         if (lane_id() < 2) prefetch(locate(pair, lane_id()).body, min(columns / F::BLOCK * F::BODY, MATVEC_PREFETCH));
     }
 
-    DEVICE void multiply(int pair, const Input &in, float factor, const float *residual) const {
+    DEVICE void multiply(int pair, const Input &in, float factor, const float *residual, int gate) const {
         // The first half of the warp finishes the first row, and the second half the second.
         int which = lane_id() / (WARP / 2), own = row(pair, which);
         u64 at = (u64)blockIdx.y * first.rows + own;
         const float *bias = which ? second.bias : first.bias;
-        float offset = bias ? bias[own] : 0, skip = residual ? residual[at] : 0, sums[2] = {};
+        float offset = bias ? bias[expert * first.rows + own] : 0, skip = residual ? residual[at] : 0, sums[2] = {};
         dot_rows<F>({locate(pair, 0), locate(pair, 1)}, in, sums);
         float y = (which ? sums[1] : sums[0]) + __shfl_xor_sync(ALL_LANES, which ? sums[0] : sums[1], WARP / 2);
         y = reduce_lanes<Sum, WARP / 2>(y) * factor + offset;
-        if (GATED) y = silu(y) * __shfl_xor_sync(ALL_LANES, y, WARP / 2);
+        if (GATED) y = apply_gate(gate, y, __shfl_xor_sync(ALL_LANES, y, WARP / 2));
         if (lane_id() == 0 || (!GATED && lane_id() == WARP / 2 && 2 * pair + 1 < first.rows)) first.out[at] = y + skip;
     }
 };
@@ -174,5 +175,5 @@ template <bool GATED, Format FIRST, Format... REST> DEVICE void matvec(const Lin
     else __syncthreads();
 
     for_own_pairs<false, GATED, 0, FIRST, REST...>(
-        a, expert, start, [&](const auto &pairs, int pair) { pairs.multiply(pair, in, factor, a.residual); });
+        a, expert, start, [&](const auto &pairs, int pair) { pairs.multiply(pair, in, factor, a.residual, a.gated); });
 }

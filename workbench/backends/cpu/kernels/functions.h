@@ -1,0 +1,23 @@
+/* The elementwise functions of the decode pipeline; opset/reference.py has their formulas. */
+#pragma once
+
+#include "args.h"
+#include "simd.h"
+
+INLINE vf logistic(vf x) { return 1.0f / (1.0f + vexp(-x)); }
+INLINE vf at_most(vf x, float limit) { return choose(x > limit, splat(limit), x); }
+
+INLINE vf apply_map(MapFunction function, vf x, vf y) {
+    switch (function) {
+    case MAP_COPY: break;
+    case MAP_SILU: return silu(x);
+    case MAP_SWIGLU: return silu(x) * y;
+    case MAP_MUL: return x * y;
+    case MAP_ADD: return x + y;
+    case MAP_GEGLU: return x * logistic(1.59576912f * x * (1.0f + 0.044715f * x * x)) * y; /* 1 + tanh z = 2 logistic 2z */
+    case MAP_CLAMPEDSWIGLU: return at_most(x, 7) * logistic(1.702f * at_most(x, 7)) * (1.0f - at_most(-at_most(y, 7), 7));
+    case MAP_SIGMOIDGATE: return x * logistic(y);
+    case MAP_SOFTCAP: return y * (2.0f * logistic(2.0f * x / y) - 1.0f);
+    }
+    return x;
+}

@@ -1,0 +1,93 @@
+"""The ops of a gated delta net, which carries a state of fixed size in place of a KV cache."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..model.tensor import Tensor
+from . import reference
+from .definitions import Caches, Op
+from .operands import StateSpec
+
+MAX_TAPS = 8  # as in args.h
+MAX_STATE_SIZE = 256  # likewise
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Recurrent(Op):
+    state: StateSpec
+
+    @property
+    def carried(self) -> StateSpec:
+        return self.state
+
+    def bytes_moved(self, tokens: int, position: int) -> int:
+        return super().bytes_moved(tokens, position) + 2 * self.state.nbytes(1)
+
+    def _state_before(self, position: int, caches: Caches, like: np.ndarray) -> np.ndarray:
+        return caches[self.state][0] if position else np.zeros(self.state.size, like.dtype)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Convolution(Recurrent):
+    """A causal filter along the tokens for each channel, then SiLU. The state is the last inputs, oldest first."""
+
+    taps: Tensor  # [channels, taps]; the last meets the token itself
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.taps,)
+
+    def flops(self, tokens: int, position: int) -> int:
+        return (2 * self.taps.columns + 4) * self._elements(tokens)
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        (x,) = inputs
+        history = np.concatenate([self._state_before(position, caches, x).reshape(-1, x.shape[1]), x])
+        caches[self.state] = (history[len(x) :],)
+        windows = np.lib.stride_tricks.sliding_window_view(history, self.taps.columns, axis=0)
+        return [reference.silu((windows * self.taps.dequantize()).sum(axis=-1))]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DeltaRule(Recurrent):
+    """Each value head keeps a matrix S [size, size]. For each token, with q and k scaled to unit length:
+
+        S *= exp(rates * softplus(alpha + offsets));  S += sigmoid(beta) * (v - S k) k';  out = S q / sqrt(size)
+
+    Inputs are the row [q of each key head, k of each, v of each value head], then alpha and beta per value head.
+    """
+
+    key_heads: int
+    size: int
+    rates: Tensor
+    offsets: Tensor
+    epsilon: float
+    tiled: bool  # value head h reads key head h % key_heads; otherwise neighbours share one
+
+    @property
+    def value_heads(self) -> int:
+        return self.rates.size
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.rates, self.offsets
+
+    def flops(self, tokens: int, position: int) -> int:
+        return 7 * tokens * self.state.size
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        mixed, alpha, beta = inputs
+        q, k, v = np.split(mixed.reshape(len(mixed), -1, self.size), [self.key_heads, 2 * self.key_heads], axis=1)
+        heads = np.arange(self.value_heads)
+        source = heads % self.key_heads if self.tiled else heads * self.key_heads // self.value_heads
+        q, k = (x[:, source] / np.sqrt((x * x).sum(axis=-1, keepdims=True) + self.epsilon)[:, source] for x in (q, k))
+        decay = np.exp(self.rates.dequantize() * np.logaddexp(0, alpha + self.offsets.dequantize()))
+        state, out = self._state_before(position, caches, mixed).reshape(-1, self.size, self.size), np.empty_like(v)
+        for t in range(len(mixed)):
+            state = state * decay[t, :, None, None]
+            change = (v[t] - np.einsum("hvk,hk->hv", state, k[t])) * reference.sigmoid(beta[t, :, None])
+            state = state + change[..., None] * k[t, :, None]
+            out[t] = np.einsum("hvk,hk->hv", state, q[t]) * self.size**-0.5
+        caches[self.state] = (state,)
+        return [out.reshape(len(out), -1)]

@@ -1,0 +1,108 @@
+"""The pieces of a block's attention: RoPE, sliding windows, and the usual projections around a KV cache."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..model import Tensor
+from ..model.config import RopeConfig
+from ..opset import Attention, KVSpec, Rope, Rotation, Value
+from .builder import Builder
+
+
+def rotation(
+    b: Builder, adjacent: bool = False, rope: RopeConfig | None = None, head_size: int | None = None
+) -> Rotation:
+    """RoPE with the scaling folded into the frequencies. Only the file's own `rope` takes its `rope_freqs`."""
+    own, rope = rope is None, rope or b.config.rope
+    pairs = rope.dims // 2
+    frequencies = rope.base ** -(np.arange(pairs) / pairs)
+    magnitude = rope.attention_factor
+    if own and (divisors := b.optional_vector("rope_freqs.weight", pairs)):
+        frequencies /= np.maximum(divisors.dequantize(), 1e-30)
+    if rope.scaling == "linear":
+        frequencies /= rope.factor
+    elif rope.scaling == "yarn":
+        slowed = _yarn_ramp(rope)
+        frequencies *= 1 - slowed + slowed / rope.factor
+        magnitude *= yarn_gain(rope)
+    elif rope.scaling != "none":
+        raise b.refusal(f"RoPE scaling {rope.scaling!r}")
+    return Rotation(b.made("rope.frequencies", frequencies), head_size or b.config.head_size, adjacent, magnitude)
+
+
+def yarn_gain(rope: RopeConfig, multiplier: float = 0.1) -> float:
+    return 1 + multiplier * math.log(max(rope.factor, 1)) if rope.scaling == "yarn" else 1
+
+
+def _yarn_ramp(rope: RopeConfig) -> np.ndarray:
+    """0 for pairs that turn often within the original context, 1 for those that turn less than once."""
+
+    def pair_that_turns(times: float) -> float:
+        return rope.dims / 2 * math.log(rope.original_context / (times * math.tau), rope.base)
+
+    low = max(math.floor(pair_that_turns(rope.beta_fast)), 0)
+    high = min(math.ceil(pair_that_turns(rope.beta_slow)), rope.dims - 1)
+    return np.clip((np.arange(rope.dims // 2) - low) / max(high - low, 1e-3), 0, 1)
+
+
+def local_base(b: Builder, default: float) -> float:
+    """The RoPE base of the blocks that have a window."""
+    if (base := b.metadata.real(b.key("rope.freq_base_swa"), default)) <= 1:
+        raise b.metadata.error(f"{b.key('rope.freq_base_swa')} is {base}, but must be above 1")
+    return base
+
+
+def windows(b: Builder, period: int | None, default: int | None = None) -> list[int]:
+    """Each block's sliding window, or 0. Where the file has no list, the last of every `period` blocks has none."""
+    window, key = b.metadata.integer(b.key("attention.sliding_window"), default, least=0), "sliding_window_pattern"
+    if isinstance(b.metadata.get(key := b.key(f"attention.{key}")), np.ndarray):
+        return [window * bool(flag) for flag in b.metadata.numbers(key, b.config.blocks, 0)]
+    period = b.metadata.integer(key, period, least=0)
+    return [0 if period and (layer + 1) % period == 0 else window for layer in range(b.config.blocks)]
+
+
+def head_counts(b: Builder) -> tuple[int, int]:
+    """The block's query heads and KV heads."""
+    assert b.layer is not None
+    if not b.config.block_kv_heads[b.layer]:
+        raise b.metadata.error(f"{b.key('attention.head_count_kv')} is 0 in block {b.layer}, which has attention")
+    return b.config.block_heads[b.layer], b.config.block_kv_heads[b.layer]
+
+
+def attend(b: Builder, cache: KVSpec, rope: Rotation, scale: float, q: Value, *new: Value, **fields: Any) -> Value:
+    """RoPE and attention. `new` is what goes into the cache: K and V, K alone, or nothing."""
+    turned = [b.emit(Rope, f"{n}_rotated", x.width, x, rotation=rope) for n, x in zip("qk", (q, *new), strict=False)]
+    width = q.width // cache.head_size * cache.value_size
+    return b.emit(Attention, "attention", width, *turned, *new[1:], cache=cache, scale=scale, **fields)
+
+
+def self_attention(
+    b: Builder,
+    x: Value,
+    rope: Rotation,
+    qk_norm: bool,
+    window: int = 0,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    gated: bool = False,
+) -> Value:
+    """With `gated`, each head of Q is followed by a gate for that head's result."""
+    c, (heads, kv_heads) = b.config, head_counts(b)
+    if b.has("attn_qkv.weight"):
+        raise b.refusal("Q, K and V in one tensor (attn_qkv)")
+    q = both = b.linear(x, "attn_q", heads * c.head_size * (1 + gated))
+    k = b.linear(x, "attn_k", kv_heads * c.head_size)
+    v = b.linear(x, "attn_v", kv_heads * c.value_size)
+    if gated:
+        if c.value_size != c.head_size:
+            raise b.refusal("keys and values of different lengths")
+        q = b.half("q", both, heads, 0)
+    if qk_norm:
+        q, k = b.rms_norm(q, "attn_q_norm", c.head_size), b.rms_norm(k, "attn_k_norm", c.head_size)
+    cache = KVSpec(b.full_name("kv"), b.layer, kv_heads, c.head_size, c.value_size, window=window)
+    mixed = attend(b, cache, rope, scale or c.head_size**-0.5, q, k, v, sinks=sinks)
+    if gated:
+        mixed = b.map("SigmoidGate", "attention_gated", mixed, b.half("attention_gate", both, heads, 1))
+    return b.linear(b.needed_onward(mixed), "attn_output", c.width)

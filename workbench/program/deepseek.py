@@ -1,0 +1,92 @@
+"""deepseek2 and glm4moe: some dense blocks, then routed experts beside a shared one."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..opset import HeadLinear, KVSpec, Projection, Rotation, Value
+from ..opset.experts import MAX_EXPERTS
+from .attention import attend, head_counts, rotation, self_attention, yarn_gain
+from .blocks import gated_ffn, head, mixture_of_experts, router, shared_expert
+from .builder import Builder, Program
+
+_SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func
+_GLM_FLASH_VOCABULARY = 154880  # early files of GLM-4.7-Flash do not say that they use the sigmoid
+
+
+def deepseek2(b: Builder) -> Program:
+    c = b.config
+    if b.has("blk.0.attn_kv_b.weight") and not b.has("blk.0.attn_k_b.weight"):
+        raise b.refusal("an unsplit attn_kv_b, as converted before April 2025,")
+    if b.metadata.real(b.key("attention.temperature_scale"), 0.0):
+        raise b.refusal("attention.temperature_scale")
+    latent = b.metadata.integer(b.key("attention.kv_lora_rank"))
+    rope, gain = replace(rotation(b, adjacent=True), head_size=latent + c.rope.dims, first=latent), 1.0
+    if multiplier := b.metadata.real(b.key("rope.scaling.yarn_log_multiplier"), 0.0):
+        # YaRN's gain then goes to whole heads, not only to the part that turns.
+        rope, gain = replace(rope, magnitude=c.rope.attention_factor), yarn_gain(c.rope, multiplier)
+    x = b.embed("token_embd", c.width)
+    for layer in b.blocks():
+        x = b.add_to(x, _latent_attention(b, b.rms_norm(x, "attn_norm"), rope, gain), "attended")
+        x = _feed_forward(b, layer, x, "ffn_norm", _SIGMOID if c.vocab_size == _GLM_FLASH_VOCABULARY else _SOFTMAX)
+    return b.finish(head(b, x))
+
+
+def glm4moe(b: Builder) -> Program:
+    rope = rotation(b)
+    x = b.embed("token_embd", b.config.width)
+    for layer in b.blocks():
+        x = b.add_to(x, self_attention(b, b.rms_norm(x, "attn_norm"), rope, b.has("attn_q_norm.weight")), "attended")
+        x = _feed_forward(b, layer, x, "post_attention_norm", _SIGMOID)
+    return b.finish(head(b, x))
+
+
+def _latent_attention(b: Builder, x: Value, rope: Rotation, gain: float) -> Value:
+    """All heads share one key, [latent, position part], whose latent is also the value.
+
+    Queries are taken into the latent's space beforehand, and results out of it afterwards.
+    """
+    heads, latent, key_size = head_counts(b)[0], rope.first, rope.head_size
+    query_size = b.metadata.integer(b.key("attention.key_length_mla"), least=key_size - latent + 1)
+    value_size = b.metadata.integer(b.key("attention.value_length_mla"))
+    content = query_size - (key_size - latent)
+
+    kv = b.linear(x, "attn_kv_a_mqa", key_size)
+    if b.has("attn_q_a.weight"):
+        narrow = b.linear(x, "attn_q_a", b.metadata.integer(b.key("attention.q_lora_rank")))
+        q = b.linear(b.rms_norm(narrow, "attn_q_a_norm"), "attn_q_b", heads * query_size)
+    else:
+        q = b.linear(x, "attn_q", heads * query_size)
+    normed = b.rms_norm(b.splice("latent", 1, (kv, range(latent))), "attn_kv_a_norm")
+    k = b.splice("k", 1, (normed, range(latent)), (kv, range(latent, key_size)))
+    absorbed = _per_head(b, b.splice("q_content", heads, (q, range(content))), "attn_k_b", heads, latent)
+    q = b.splice("q", heads, (absorbed, range(latent)), (q, range(content, query_size)))
+    cache = KVSpec(b.full_name("kv"), b.layer, 1, key_size, latent, latent=True)
+    mixed = b.needed_onward(attend(b, cache, rope, gain**2 * query_size**-0.5, q, k))
+    return b.linear(_per_head(b, mixed, "attn_v_b", heads, value_size), "attn_output", b.config.width)
+
+
+def _per_head(b: Builder, x: Value, name: str, heads: int, size: int) -> Value:
+    if heads > MAX_EXPERTS:
+        raise b.refusal(f"{heads} heads (the limit is {MAX_EXPERTS})")
+    projection = Projection(b.tensor(f"{name}.weight", heads, size, x.width // heads))
+    numbers = b.made(f"{name}.heads", np.arange(heads))
+    return b.emit(HeadLinear, name, heads * size, x, projections=(projection,), numbers=numbers)
+
+
+def _feed_forward(b: Builder, layer: int, x: Value, norm: str, usual_gating: int) -> Value:
+    c, h = b.config, b.rms_norm(x, norm)
+    if layer < b.metadata.integer(b.key("leading_dense_block_count"), 0, least=0):
+        return b.add_to(x, gated_ffn(b, h))
+    gating = b.metadata.integer(b.key("expert_gating_func"), 0, least=0) or usual_gating
+    if gating not in (_SOFTMAX, _SIGMOID):
+        raise b.refusal(f"expert_gating_func {gating}")
+    if shared := b.metadata.integer(b.key("expert_shared_count"), 0, least=0):
+        x = b.add_to(x, shared_expert(b, h, shared * c.expert_width), "with_shared")
+    routed = mixture_of_experts(
+        *(b, h, router(b, h)),
+        sigmoid=gating == _SIGMOID,
+        normalised=b.metadata.flag(b.key("expert_weights_norm"), False),
+        bias=b.optional_vector("exp_probs_b.bias", c.experts),
+    )
+    return b.add_to(x, routed)
