@@ -136,6 +136,7 @@ class Decoder:
     ) -> Iterator[int]:
         """Yield each new token as soon as it is chosen."""
         sampler, max_tokens = sampler or Sampler(), whole_number("max_tokens", max_tokens, least=0)
+        self.model.check_unchanged()
         start = 0 if reset else self._position
         if isinstance(prompt, str):
             prompt = self.model.tokenizer.encode(prompt, add_bos=False if start else None)

@@ -16,6 +16,8 @@
 
 #define SPIN_NS 3000000
 #define SPINS_BEFORE_YIELD 1024
+#define SLICE_NS 1000000   /* a yield that takes longer has let another program run */
+#define CROWDED_NS 100000000
 
 typedef struct {
     int kernel;
@@ -28,7 +30,9 @@ typedef struct {
 
 struct Pool {
     Counter runs, arrived, released, sleepers;
-    int count, stopping;
+    _Atomic int64_t crowded_until, last_slice;
+    _Alignas(128) int count;
+    int stopping;
     const Call *calls;
     int call_count, position;
     int64_t *stamps, *stamp_base;
@@ -47,10 +51,42 @@ EXPORT int64_t clock_ns(void) {
 
 EXPORT const char *instruction_set(void) { return INSTRUCTION_SET; }
 
-/* Yielding matters when there are more workers than cores: the one awaited may need this core. */
-static void pause_briefly(int spins) {
-    if (spins < SPINS_BEFORE_YIELD) cpu_relax();
-    else sched_yield();
+/* Whether slices keep being lost. Overlapping losses count once: a paused machine stalls all workers alike. */
+static int note_lost_slice(Pool *pool, int64_t start, int64_t end) {
+    int64_t previous = atomic_exchange(&pool->last_slice, end);
+    return previous <= start && start - previous < end - start;
+}
+
+/* Waits for `counter` to leave `old`: by spinning, then by yielding, since the worker awaited may need this
+ * core, and after SPIN_NS asleep. Where other programs want the cores, each yield gives away a whole
+ * time slice, while a sleeper is woken at once. So when that recurs, waiters sleep without yielding. */
+static void await_change(Pool *pool, Counter *counter, unsigned old) {
+    for (int spins = 0; spins < SPINS_BEFORE_YIELD; spins++) {
+        if (atomic_load_explicit(&counter->value, memory_order_acquire) != old) return;
+        cpu_relax();
+    }
+    int64_t now = clock_ns(), deadline = now + SPIN_NS;
+    while (now < deadline && now > atomic_load_explicit(&pool->crowded_until, memory_order_relaxed)) {
+        sched_yield();
+        int64_t before = now;
+        now = clock_ns();
+        if (now - before > SLICE_NS && note_lost_slice(pool, before, now)) atomic_store(&pool->crowded_until, now + CROWDED_NS);
+        if (atomic_load_explicit(&counter->value, memory_order_acquire) != old) return;
+    }
+    pthread_mutex_lock(&pool->mutex);
+    atomic_fetch_add(&pool->sleepers.value, 1);
+    while (atomic_load(&counter->value) == old) pthread_cond_wait(&pool->wake, &pool->mutex);
+    atomic_fetch_sub(&pool->sleepers.value, 1);
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+static void advance(Pool *pool, Counter *counter) {
+    atomic_fetch_add(&counter->value, 1);
+    if (atomic_load(&pool->sleepers.value)) {
+        pthread_mutex_lock(&pool->mutex);
+        pthread_cond_broadcast(&pool->wake);
+        pthread_mutex_unlock(&pool->mutex);
+    }
 }
 
 void barrier(Worker *w) {
@@ -58,12 +94,8 @@ void barrier(Worker *w) {
     unsigned phase = ++w->phase;
     w->victim = 0;
     atomic_store_explicit(&pool->taken[phase % 2 * w->count + w->index].value, 0, memory_order_relaxed);
-    if (atomic_fetch_add(&pool->arrived.value, 1) + 1 == phase * w->count) {
-        atomic_store_explicit(&pool->released.value, phase, memory_order_release);
-        return;
-    }
-    for (int spins = 0; atomic_load_explicit(&pool->released.value, memory_order_acquire) != phase; spins++)
-        pause_briefly(spins);
+    if (atomic_fetch_add(&pool->arrived.value, 1) + 1 == phase * w->count) advance(pool, &pool->released);
+    else await_change(pool, &pool->released, phase - 1);
 }
 
 int next_task(Worker *w, int total) {
@@ -109,32 +141,10 @@ static void run_calls(Worker *w) {
     }
 }
 
-static void await_run(Pool *pool, unsigned done) {
-    int64_t deadline = clock_ns() + SPIN_NS;
-    for (int spins = 0; atomic_load(&pool->runs.value) == done; spins++) {
-        pause_briefly(spins);
-        if (spins < SPINS_BEFORE_YIELD || clock_ns() < deadline) continue;
-        pthread_mutex_lock(&pool->mutex);
-        atomic_fetch_add(&pool->sleepers.value, 1);
-        while (atomic_load(&pool->runs.value) == done) pthread_cond_wait(&pool->wake, &pool->mutex);
-        atomic_fetch_sub(&pool->sleepers.value, 1);
-        pthread_mutex_unlock(&pool->mutex);
-    }
-}
-
-static void post_run(Pool *pool) {
-    atomic_fetch_add(&pool->runs.value, 1);
-    if (atomic_load(&pool->sleepers.value)) {
-        pthread_mutex_lock(&pool->mutex);
-        pthread_cond_broadcast(&pool->wake);
-        pthread_mutex_unlock(&pool->mutex);
-    }
-}
-
 static void *work(void *worker) {
     Worker *w = worker;
     for (unsigned done = 0;; done++) {
-        await_run(w->pool, done);
+        await_change(w->pool, &w->pool->runs, done);
         if (w->pool->stopping) return NULL;
         run_calls(w);
     }
@@ -159,7 +169,7 @@ EXPORT int pool_run(Pool *pool, const Call *calls, int count, int first_stamp) {
         pool->calls = calls;
         pool->call_count = count;
         pool->stamps = stamps;
-        post_run(pool);
+        advance(pool, &pool->runs);
         run_calls(&pool->workers[0]);
     }
     if (stamps) stamps[0] = started; /* waking a sleeper takes microseconds, which belong to the first call */
@@ -181,7 +191,7 @@ EXPORT int pool_run_in_range(Pool *pool, const Call *call, int first_stamp, cons
 
 EXPORT void pool_close(Pool *pool) {
     pool->stopping = 1;
-    post_run(pool);
+    advance(pool, &pool->runs);
     for (int n = 1; n < pool->count; n++) pthread_join(pool->threads[n], NULL);
     pthread_mutex_destroy(&pool->mutex);
     pthread_cond_destroy(&pool->wake);
