@@ -21,21 +21,6 @@ INLINE vi dot4(vi sum, int8x16_t w, int8x16_t x) {
     return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x)));
 #endif
 }
-
-/* The same, with x[i] in every lane. Four calls share one load, if `i` is a constant. */
-INLINE vi dot4_with_lane(vi sum, int8x16_t w, const int32_t *x, int i) {
-#ifdef __ARM_FEATURE_DOTPROD
-    int8x16_t four = LOAD(int8x16_t, x + i / 4 * 4);
-    switch (i % 4) {
-    case 0: return vdotq_laneq_s32(sum, w, four, 0);
-    case 1: return vdotq_laneq_s32(sum, w, four, 1);
-    case 2: return vdotq_laneq_s32(sum, w, four, 2);
-    default: return vdotq_laneq_s32(sum, w, four, 3);
-    }
-#else
-    return dot4(sum, w, (int8x16_t)vld1q_dup_s32(x + i));
-#endif
-}
 #endif
 
 /* Adds to each lane the dot product of its four unsigned bytes in `w` and four signed bytes in `x`. */
@@ -72,5 +57,20 @@ INLINE vi dot_as(int is_signed, vi sum, vi w, vi x) {
     return dot4(sum, (int8x16_t)w, (int8x16_t)x);
 #else
     return dot8_as(is_signed, sum, (u32x8)w, x);
+#endif
+}
+
+/* The same, with x[i] in every lane. On NEON four calls share one load, if `i` is a constant. */
+INLINE vi dot_with_lane(int is_signed, vi sum, vi w, const int32_t *x, int i) {
+#if defined(HAVE_NEON) && defined(__ARM_FEATURE_DOTPROD)
+    int8x16_t four = LOAD(int8x16_t, x + i / 4 * 4);
+    switch (i % 4) {
+    case 0: return vdotq_laneq_s32(sum, (int8x16_t)w, four, 0);
+    case 1: return vdotq_laneq_s32(sum, (int8x16_t)w, four, 1);
+    case 2: return vdotq_laneq_s32(sum, (int8x16_t)w, four, 2);
+    default: return vdotq_laneq_s32(sum, (int8x16_t)w, four, 3);
+    }
+#else
+    return dot_as(is_signed, sum, w, LOAD(int32_t, x + i) + (vi){0});
 #endif
 }

@@ -55,19 +55,11 @@ INLINE void multiply_some(int is_split, int is_signed, int tokens, const PanelSp
         for (int run = 0; run < min_int(columns, SPAN) / (4 * quads); run++) {
             vi dots[TOKENS_AT_ONCE][ROW_VECTORS];
             FOR_OUTPUTS dots[n][v] = (vi){0};
-#ifdef HAVE_NEON
             UNROLL for (int i = 0; i < quads; i++) FOR_OUTPUTS {
-                int8x16_t w = LOAD(int8x16_t, &panel->q[run * quads + i][row + v * LANES]);
-                dots[n][v] = dot4_with_lane(dots[n][v], w, (const int32_t *)x[n][span].q + run * quads, i);
+                vi w = LOAD(vi, &panel->q[run * quads + i][row + v * LANES]);
+                dots[n][v] = dot_with_lane(is_signed, dots[n][v], w, (const int32_t *)x[n][span].q + run * quads, i);
                 KEEP_IN_REGISTER(dots[n][v]);
             }
-#else
-            UNROLL for (int i = run * quads; i < (run + 1) * quads; i++) FOR_OUTPUTS {
-                vi four = LOAD(int32_t, (const int32_t *)x[n][span].q + i) + (vi){0};
-                dots[n][v] = dot_as(is_signed, dots[n][v], LOAD(vi, &panel->q[i][row + v * LANES]), four);
-                KEEP_IN_REGISTER(dots[n][v]);
-            }
-#endif
             FOR_OUTPUTS {
                 const Quantised *own = x[n] + span;
                 float scale = ((const float *)(is_split ? own->scale16 : &own->scale))[run];
