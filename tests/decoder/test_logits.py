@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from workbench.sources.shapes import QUANTS, Shape
 from workbench.sources.synthetic import write_random_model
 from workbench.storage import cached
 
-from ..support import DATA, REFERENCE_MODELS, TINY, nmse, reference_case, tool
+from ..support import DATA, LLAMA_FAMILY, OTHER_FAMILIES, REFERENCE_MODELS, TINY, nmse, reference_case, tool
 
 MODES = ["replay", "eager"]
 MIXED = [
@@ -33,6 +34,7 @@ MIXED = [
     "-ot attn_k=CPU,ffn_up=CPU,output_norm=CPU",
     "-ngl 0 -ot token_embd=CUDA0,attn_output=CUDA0",
 ]
+USUAL = ["gpu", "experts-cpu", "-ngl 2 -nkvo --offload-batch 10", "streamed", "naive"]
 TEXT = (
     "The lighthouse keeper climbed the stairs every evening at dusk. He trimmed the wick, polished the "
     "lens, and wrote the weather in a book: wind from the west, 14 knots, light rain. In 1921 the lamp "
@@ -59,9 +61,9 @@ def test_reference_models_on_the_cpu(name, mode):
         check_against(decoder, tokens, logits, 1e-4)
 
 
-@pytest.mark.parametrize("placement", MIXED)
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", REFERENCE_MODELS)
+@pytest.mark.parametrize(("name", "placement"), [*product(LLAMA_FAMILY, MIXED), *product(OTHER_FAMILIES, USUAL)])
+@pytest.mark.filterwarnings("ignore:.*matches no tensor")
 def test_reference_models_with_a_gpu(gpu, name, mode, placement):
     model, tokens, logits = reference_case(name)
     with wb.Decoder(model, placement, context=48, batch=14, mode=mode) as decoder:
