@@ -9,7 +9,8 @@ from workbench.benchmark.conditions import describe_machine
 from workbench.results.formatting import table_text
 
 LLAMA_8B, LLAMA_1B = "random:llama-8b:Q4_K_M", "random:llama-1b:Q4_K_M"
-QWEN_30B = "random:qwen3-30b-a3b:Q4_K_M"
+QWEN_30B, QWEN_35B = "random:qwen3-30b-a3b:Q4_K_M", "random:qwen3.5-35b-a3b:Q4_K_M"
+GPT_OSS_20B = "random:gpt-oss-20b:MXFP4_MOE"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -7,7 +7,7 @@ import pandas as pd
 import workbench as wb
 from workbench.sources import DEFAULT_MODEL
 
-from .common import LLAMA_1B, LLAMA_8B, QWEN_30B, parser, publish
+from .common import GPT_OSS_20B, LLAMA_1B, LLAMA_8B, QWEN_30B, QWEN_35B, parser, publish
 
 REPEATS = 5
 CASES: dict[str, dict[str, Any]] = {
@@ -19,6 +19,11 @@ CASES: dict[str, dict[str, Any]] = {
     "30b-experts-cpu-prefill": {"model": QWEN_30B, "placements": "experts-cpu", "prompt": 512, "tokens": 0},
     "8b-mixed": {"model": LLAMA_8B, "placements": "-ngl 16", "tokens": 16},
     "8b-cpu": {"model": LLAMA_8B, "placements": "cpu", "tokens": 16},
+    "8b-cpu-deep": {"model": LLAMA_8B, "placements": "cpu", "tokens": 12, "depth": 4096},
+    "gpt-oss-gpu": {"model": GPT_OSS_20B, "placements": "gpu", "prompt": 512, "tokens": 128},
+    "gpt-oss-experts-cpu": {"model": GPT_OSS_20B, "placements": "experts-cpu", "tokens": 32},
+    "35b-gpu": {"model": QWEN_35B, "placements": "gpu", "prompt": 512, "tokens": 128},
+    "35b-experts-cpu": {"model": QWEN_35B, "placements": "experts-cpu", "tokens": 32},
     "1b-cpu": {"model": LLAMA_1B, "placements": "cpu", "prompt": 512, "tokens": 32, "threads": 2},
     "smollm2-cpu": {"model": DEFAULT_MODEL, "placements": "cpu", "tokens": 64, "threads": 2},
 }

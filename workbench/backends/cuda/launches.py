@@ -131,7 +131,7 @@ def _attention(a: Any, chip: Chip) -> list[Launch]:
     if a.tokens == 1 and a.new_tokens <= 1 and problems <= FRAME.MAX_ARRIVALS:
         kernel = kernel_for("decode", rows)
         room = chip.sm_count * (_DECODE_THREADS // kernel.threads)  # wide heads have small blocks
-        pieces = max(1, min(C.MAX_SPLITS, ceil_div(a.window, kernel.threads), room // problems))
+        pieces = max(1, min(C.MAX_SPLITS, ceil_div(a.window, kernel.threads // 2), room // problems))
         return [Launch(kernel, a, (pieces, a.kv_heads, ceil_div(group, rows)), kernel.threads)]
     rows = 16 if a.value_size <= 256 else 8  # whose sums must fit in the registers
     kernel = kernel_for("prefill", rows)

@@ -174,7 +174,7 @@ struct Merged {
 // piece and merge through shared memory; the last block to finish merges the pieces.
 template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_decode(const AttentionArgs &a, const Frame &frame) {
     constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
-    constexpr int MIN_SPLIT = 2 * WARPS * POSITIONS;  // below this, merging blocks costs more than it saves
+    constexpr int ROUND = WARPS * POSITIONS;  // a tile for each warp; up to two, merging blocks costs more than it saves
     __shared__ float spare[2][SPARE_FLOATS<Keys, Values>];
     __shared__ __align__(16) u16 queries[ROWS][ceil_div(KEY, 8) * 8];
     __shared__ float parts[WARPS][ROWS][VALUE + 3];  // the odd length spreads the rows over the banks
@@ -183,13 +183,13 @@ template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_d
     // The position was set before the graph began, so it may be read ahead of the predecessor's end.
     int position = *(volatile int *)&control_of(frame)->position, group = a.heads / a.kv_heads;
     int oldest = oldest_seen(a, position), origin = oldest / POSITIONS * POSITIONS;
-    int length = max(MIN_SPLIT, ceil_div(position + 1 - origin, gridDim.x * POSITIONS) * POSITIONS);
+    int seen = position + 1 - origin, length = max(seen > 2 * ROUND ? ROUND : seen, ceil_div(seen, gridDim.x * POSITIONS) * POSITIONS);
     int pieces = (position - origin) / length + 1, first = origin + blockIdx.x * length, last = min(first + length - 1, position);
     int rows = min(ROWS, group - (int)blockIdx.z * ROWS), head = blockIdx.y * group + blockIdx.z * ROWS;
     Keys keys(a.keys, (u64)blockIdx.y * a.capacity);
     Values values(a.values, (u64)blockIdx.y * a.capacity);
     if (threadIdx.x == 0 && first < last) {
-        int slot = slot_of(a, first), count = min(min(last - first, MIN_SPLIT), a.capacity - slot);
+        int slot = slot_of(a, first), count = min(min(last - first, 2 * ROUND), a.capacity - slot);
         keys.request(slot, count);
         if (a.values.data != a.keys.data) values.request(slot, count);
     }
@@ -205,7 +205,7 @@ template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_d
     Running<Keys, Values, 1> running;
     int row = lane_id() / 4;
     running.set_row(0, queries[min(row, rows - 1)], position + 1);
-    for (int start = first + warp_id() * POSITIONS; start <= last; start += WARPS * POSITIONS)
+    for (int start = first + warp_id() * POSITIONS; start <= last; start += ROUND)
         running.add_tile(a, keys, values, start, oldest, last);
     float total = running.row_total(0);
     if (row < rows) {
@@ -237,13 +237,20 @@ template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_d
     __syncthreads();
     if (!is_last) return;
     __threadfence();
-    for (int at = threadIdx.x; at < rows * VALUE; at += WARPS * WARP) {
-        Merged merged;
-#pragma unroll 8
-        for (int piece = 0; piece < pieces; piece++) {
-            const float *part = partial(at / VALUE, piece);
-            merged.add(__ldcg(part + at % VALUE), __ldcg(part + VALUE), __ldcg(part + VALUE + 1));
+    // Two numbers a thread, with many pieces in flight: this waits for memory, and every other block has ended.
+    constexpr int HALF = ceil_div(VALUE, 2), AT_ONCE = 16;
+    for (int at = threadIdx.x; at < rows * HALF; at += WARPS * WARP) {
+        int r = at / HALF, i[2] = {at % HALF, min(at % HALF + HALF, VALUE - 1)};
+        Merged merged[2];
+        for (int base = 0; base < pieces; base += AT_ONCE) {
+            float loaded[AT_ONCE][4];
+            UNROLL for (int n = 0; n < AT_ONCE; n++)
+                UNROLL for (int j = 0; j < 4; j++) loaded[n][j] = __ldcg(partial(r, min(base + n, pieces - 1)) + (j < 2 ? i[j % 2] : VALUE + j - 2));
+            UNROLL for (int n = 0; n < AT_ONCE; n++)
+                UNROLL for (int j = 0; j < 2; j++) if (base + n < pieces) merged[j].add(loaded[n][j], loaded[n][2], loaded[n][3]);
         }
-        a.out[head * VALUE + at] = merged.sum / (merged.total + sink_weight(a, head + at / VALUE, merged.top));
+        float inverse = 1 / (merged[0].total + sink_weight(a, head + r, merged[0].top));
+        a.out[(head + r) * VALUE + i[0]] = merged[0].sum * inverse;
+        if (i[0] + HALF < VALUE) a.out[(head + r) * VALUE + i[1]] = merged[1].sum * inverse;
     }
 }
