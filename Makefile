@@ -31,7 +31,7 @@ notebooks: $(READY)
 # Everything that needs a GPU: tests, compute-sanitizer, and the benchmarks, which are saved in RESULTS.
 RESULTS ?= data/runs/gpu-check
 LLAMA_BENCH ?= llama-bench
-SANITIZED := -m pytest -q -n 3 --dist worksteal tests/backends/test_kernels.py -k cuda:0
+SANITIZED := -m pytest -q -n 3 --dist worksteal tests/backends/test_kernels.py tests/backends/test_block_kernels.py -k cuda:0
 gpu-check: $(READY)
 	$(PY) -m pytest -q -n 8 -m gpu
 	for tool in memcheck racecheck; do \
@@ -39,7 +39,7 @@ gpu-check: $(READY)
 	$(PY) -m benchmarks.speed $(RESULTS) --llama-bench $(LLAMA_BENCH)
 	$(PY) -m benchmarks.weight_types $(RESULTS) cpu --llama-bench $(LLAMA_BENCH)
 	$(PY) -m benchmarks.weight_types $(RESULTS) gpu
-	for script in accuracy resources examples; do $(PY) -m benchmarks.$$script $(RESULTS) || exit; done
+	for script in accuracy depth resources examples; do $(PY) -m benchmarks.$$script $(RESULTS) || exit; done
 
 env: $(READY)
 

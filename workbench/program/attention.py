@@ -56,8 +56,8 @@ def local_base(b: Builder, default: float) -> float:
 
 def windows(b: Builder, period: int | None, default: int | None = None) -> list[int]:
     """Each block's sliding window, or 0. Where the file has no list, the last of every `period` blocks has none."""
-    window, key = b.metadata.integer(b.key("attention.sliding_window"), default, least=0), "sliding_window_pattern"
-    if isinstance(b.metadata.get(key := b.key(f"attention.{key}")), np.ndarray):
+    window = b.metadata.integer(b.key("attention.sliding_window"), default, least=0)
+    if isinstance(b.metadata.get(key := b.key("attention.sliding_window_pattern")), np.ndarray):
         return [window * bool(flag) for flag in b.metadata.numbers(key, b.config.blocks, 0)]
     period = b.metadata.integer(key, period, least=0)
     return [0 if period and (layer + 1) % period == 0 else window for layer in range(b.config.blocks)]

@@ -17,7 +17,7 @@ _GLM_FLASH_VOCABULARY = 154880  # early files of GLM-4.7-Flash do not say that t
 def deepseek2(b: Builder) -> Program:
     c = b.config
     if b.has("blk.0.attn_kv_b.weight") and not b.has("blk.0.attn_k_b.weight"):
-        raise b.refusal("an unsplit attn_kv_b, as converted before April 2025,")
+        raise b.refusal("an unsplit attn_kv_b (an early conversion)")
     if b.metadata.real(b.key("attention.temperature_scale"), 0.0):
         raise b.refusal("attention.temperature_scale")
     latent = b.metadata.integer(b.key("attention.kv_lora_rank"))
