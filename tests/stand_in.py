@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 
-from workbench.backends.base import Block, Call, Copy, Resident, WeightCopy
+from workbench.backends.base import Block, Copy, Resident, WeightCopy
 from workbench.backends.cpu.backend import CpuBackend, CpuQueue
 from workbench.backends.widening import widened_pieces
 from workbench.errors import OutOfMemoryError
@@ -73,14 +73,9 @@ class StandInQueue(CpuQueue):
         steps = []
         for index, item in enumerate(work):
             stamp = None if first_stamp is None else first_stamp + 2 * index
-            steps.append(
-                self._copier(item, stamp) if not isinstance(item, Call) else super().prepare([item], stamp, True)
-            )
+            is_copy = isinstance(item, Copy | WeightCopy)
+            steps.append(self._copier(item, stamp) if is_copy else super().prepare([item], stamp, True))
         return lambda: self._waiting.extend(steps)
-
-    def begin(self, position, stamp_base):
-        super().begin(position, stamp_base)
-        self._stamp_base = stamp_base
 
     def prepare_in_range(self, *arguments):
         return None

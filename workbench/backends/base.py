@@ -1,10 +1,14 @@
 """What every back end offers: memory, a weight cache, and queues that run calls and copies."""
 
+import ctypes
+import math
 import threading
 import time
+import traceback
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +73,17 @@ class WeightCopy:
     chosen: np.ndarray | None = None
 
 
-Work = Call | Copy | WeightCopy
+Step = Call | Callable[[], None]  # a function is a library's or a user's, and puts its own work on the queue
+
+
+@dataclass(frozen=True)
+class Compound:
+    """Steps that are timed as one op, by a stamp before the first and one after the last."""
+
+    steps: tuple[Step, ...]
+
+
+Work = Call | Copy | WeightCopy | Compound
 
 
 def in_turn(steps: Sequence[Callable[[], None]]) -> Callable[[], None]:
@@ -86,6 +100,8 @@ class Queue(ABC):
     asynchronous = False  # whether a batch returns before its work is done
     device_bytes = 0  # that the queue itself occupies
     tick_ns = 1  # of the clock that the stamps come from
+    position = 0  # as given to `begin`
+    stream: Any = None  # CuPy's, of a GPU
 
     @abstractmethod
     def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
@@ -108,6 +124,15 @@ class Queue(ABC):
     @abstractmethod
     def read_stamps(self, count: int) -> np.ndarray:
         """The first `count` stamps, in the nanoseconds of `time.perf_counter_ns`."""
+
+    def view(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """The device's memory as an array: NumPy's, or on a GPU CuPy's. It does not keep the memory alive."""
+        memory = (ctypes.c_uint8 * (math.prod(shape) * dtype.itemsize)).from_address(address)
+        return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
+
+    def made_current(self) -> AbstractContextManager[Any]:
+        """Inside it, work on views runs in this queue's order."""
+        return nullcontext()
 
     def align_clock(self) -> None:  # noqa: B027
         """Called before the first stamp of each reading is taken."""
@@ -143,6 +168,9 @@ class Backend(ABC):
         self.allocated = 0
         self.runtime_bytes = 0
 
+    def activate(self) -> None:  # noqa: B027
+        """Make this the device that the calling thread's libraries work on."""
+
     @abstractmethod
     def allocate(self, nbytes: int) -> Block:
         """Device memory, aligned to 256 bytes, with any contents."""
@@ -161,6 +189,14 @@ class Backend(ABC):
 
     @abstractmethod
     def open_queue(self, threads: int) -> Queue: ...
+
+    @abstractmethod
+    def array_call(self, kernel: str, args: Any, weight_type: str = "") -> Call:
+        """A call of one of the kernels whose arguments array_args.h defines."""
+
+    @abstractmethod
+    def cache_bytes(self) -> int:
+        """The size of the device's caches: reading a few times as much displaces what they hold."""
 
     def take_compile_seconds(self) -> float:
         """The time spent compiling or loading kernels since this was last asked."""
@@ -208,7 +244,11 @@ class WeightCache:
             found = {tensor: self._find(tensor) for tensor in tensors}
             residents = {tensor: resident for tensor, resident in found.items() if resident}
             missing = [tensor for tensor in found if tensor not in residents]
-            placed, copies = self._backend.place(missing) if missing else ([], 0)
+            try:
+                placed, copies = self._backend.place(missing) if missing else ([], 0)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # a notebook keeps it, and its frames hold the memory
+                raise
             self.hits += len(residents)
             self.misses += len(missing)
             residents.update(zip(missing, placed, strict=True))

@@ -12,8 +12,10 @@ import numpy as np
 from ..backends.base import Block, Copy, HostBlock, Resident, WeightCopy, Work
 from ..backends.lowering import Addresses, lower
 from ..device_names import CPU
+from ..errors import WorkbenchError
 from ..model import Tensor
 from ..model.widened import Widened
+from ..ops.kernels import Kernel, kernels_in_use
 from ..opset import Experts, Op, Value
 from ..opset.experts import MAX_EXPERTS
 from ..opset.operands import VALUE_BYTES
@@ -27,6 +29,7 @@ from ..schedule.schedule import STREAM_SLOTS
 from ..schedule.segments import WeightStream
 from ..units import round_up
 from .residence import Residence
+from .substitution import substitute, warn_of_unused
 
 _PREFILL_VARIANTS_KEPT = 8
 _CHOICES = "choices"  # host memory for the experts that a token chose
@@ -39,6 +42,7 @@ class Variant(NamedTuple):
     with_logits: bool
     stamped: bool
     traced: bool
+    kernels: tuple[Kernel, ...]  # a user's
 
 
 class Pass(NamedTuple):
@@ -69,7 +73,7 @@ class Engine:
     def run(self, ids: np.ndarray | list[int], position: int, with_logits: bool) -> np.ndarray:
         """One pass over at most a batch of tokens. Returns the buffer that gets the last one's logits."""
         state = timers.state
-        variant = Variant(len(ids), with_logits, state.profile is not None, state.capture is not None)
+        variant = Variant(len(ids), with_logits, state.profile is not None, state.capture is not None, kernels_in_use())
         ready = self._passes.get(variant) or self._build(variant)
         with timers.span("token" if len(ids) == 1 else "chunk", "token", position):
             ready.ids[:] = ids
@@ -86,6 +90,8 @@ class Engine:
         return block.array[offset : offset + nbytes]
 
     def _build(self, variant: Variant) -> Pass:
+        if variant.kernels and not self._eager:
+            raise WorkbenchError("your own kernels need mode='eager': in replay, ops are fused and recorded")
         schedule, repeated = self.schedule.for_tokens(variant.tokens), variant.tokens == 1 and not self._eager
         stages, stream_numbers = [], count()
         for segment in schedule.segments:
@@ -93,6 +99,8 @@ class Engine:
                 # A trace can only name an op by its range, or by its place in a graph.
                 stepwise = self._eager or (variant.traced and not (repeated and segment.device != CPU))
                 stages.append(Stage(self.residences[segment.device].runner, work, stepwise))
+        if variant.kernels and variant.with_logits:
+            warn_of_unused(variant.kernels, [label for stage in stages for label, _ in stage.work])
         prefills = [old for old in self._passes if old.tokens > 1]
         if len(prefills) >= _PREFILL_VARIANTS_KEPT:
             del self._passes[prefills[0]]
@@ -130,7 +138,9 @@ class Engine:
                 weights.update((tensor, Resident(address, None)) for tensor, address in targets)
                 yield from self._stream(step, targets, home, tokens)
             else:
-                yield self._label(step, segment, tokens), lower(step, tokens, at)
+                label = self._label(step, segment, tokens)
+                theirs = substitute(variant.kernels, step, label, tokens, at, home.runner.queue)
+                yield theirs or (label, lower(step, tokens, at))
 
     def _stream(
         self, step: WeightStream, targets: tuple[tuple[Tensor, int], ...], home: Residence, tokens: int

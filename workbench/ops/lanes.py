@@ -14,8 +14,10 @@ _lock = threading.Lock()
 
 
 class Lane:
-    def __init__(self, backend: Backend) -> None:
-        self.runner = Runner(backend, default_threads())
+    def __init__(self, backend: Backend, threads: int | None = None) -> None:
+        self.threads = threads or default_threads()
+        self.runner = Runner(backend, self.threads)
+        self.rehearsed: set[object] = set()  # the library calls that are known to work, and are loaded
         self._scratch = Block(0, 0)
         backend.measure_runtime()
 
@@ -25,11 +27,11 @@ class Lane:
             block.array.fill(0)  # takes the page faults now, outside the op's timer
         return block
 
-    def scratch(self, nbytes: int) -> int:
-        """The address of at least `nbytes`, reused from op to op."""
+    def scratch(self, nbytes: int) -> Block:
+        """At least `nbytes`, reused from op to op."""
         if nbytes > self._scratch.nbytes:
             self._scratch = self.allocate(nbytes)
-        return self._scratch.address
+        return self._scratch
 
 
 def lane(device: str) -> Lane:

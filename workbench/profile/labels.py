@@ -1,10 +1,14 @@
 """What a record says about the work it timed."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..device_names import device_kind
-from ..opset import Attention, Embed, Op
+from ..model import Tensor
+from ..opset import Attention, Op
+
+OWN = "own"  # the workbench's kernels, as against a library's or a user's
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Label:
     role: str = ""  # what the op does in the model: its weights, without their layer
     tensor: str = ""
     dtype: str = ""
+    impl: str = ""
     residency: str = ""
     reason: str = ""  # for running on the CPU beside a GPU
     direction: str = ""
@@ -36,7 +41,8 @@ def op_label(op: Op, device: str, tokens: int) -> Label:
         device=device,
         layer=op.layer,
         op=op.name,
-        role=_role(op),
+        role=role_of(op.name, op.weights),
+        impl=OWN,
         tensor="+".join(weight.name for weight in op.weights),
         dtype="+".join(dict.fromkeys(op.cache.types)).upper()
         if isinstance(op, Attention)
@@ -55,15 +61,15 @@ def transfer_label(
     return Label(name, "transfer", device, layer, direction=direction, kind=kind, copies=copies, bytes=nbytes)
 
 
-def _role(op: Op) -> str:
+def role_of(op: str, weights: Sequence[Tensor]) -> str:
     """`attn_q+k+v` for the weights blk.N.attn_q.weight, blk.N.attn_k.weight and blk.N.attn_v.weight."""
-    if isinstance(op, Embed):
+    if op.startswith("Embed"):
         return "embedding"
-    if not op.weights:
-        return op.name.removesuffix("+Add").rpartition("+")[2].lower()
-    first, *others = (re.sub(r"^blk\.\d+\.|\.weight$", "", weight.name) for weight in op.weights)
+    if not weights:
+        return op.removesuffix("+Add").rpartition("+")[2].lower()
+    first, *others = (re.sub(r"^blk\.\d+\.|\.weight$", "", weight.name) for weight in weights)
     if first == "token_embd":
         return "output"
-    suffix = "_exps" * first.endswith("_exps")
+    suffix = next((end for end in ("_exps", "_shexp") if first.endswith(end)), "")
     names = [first, *(name.removeprefix(first.partition("_")[0] + "_") for name in others)]
     return "+".join(name.removesuffix(suffix) for name in names) + suffix

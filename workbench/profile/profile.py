@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from ..display import verbatim_html
 from .labels import Label
 
 if TYPE_CHECKING:
@@ -81,4 +82,4 @@ class Profile:
         return self.summary().to_string(index=False, float_format="{:.1f}".format)
 
     def _repr_html_(self) -> str:
-        return self.summary().to_html(index=False, na_rep="", float_format="{:,.1f}".format)
+        return verbatim_html(self.summary().to_html(index=False, na_rep="", float_format="{:,.1f}".format))

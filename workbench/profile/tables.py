@@ -21,7 +21,7 @@ _RANKS = {"op": 0, "transfer": 1, "gap": 2, "wait": 3, "sample": 4, "token": 5}
 _OVERHEAD_OPS = {"gap": "Gap", "wait": "Wait", "sample": "Sample", "token": "Host"}
 _RESOLVED_TICKS = 4
 
-_TEXTS = ["op", "role", "tensor", "dtype", "residency", "reason", "direction", "kind"]
+_TEXTS = ["op", "role", "tensor", "dtype", "impl", "residency", "reason", "direction", "kind"]
 _COUNTS = ["copies", "bytes", "flops", "vram_bytes"]
 RECORD_COLUMNS = [
     "step", "name", "category", "track", "device", "layer", *_TEXTS, "start_us", "end_us", "exposed_us", *_COUNTS,
@@ -113,7 +113,7 @@ def op_table(records: pd.DataFrame, tick_ns: dict[str, int]) -> pd.DataFrame:
     overheads = timed[timed["category"].isin(list(_OVERHEAD_OPS))]
     overheads = overheads.assign(op=overheads["category"].map(_OVERHEAD_OPS), role="overhead")
     rows = pd.concat([timed[timed["category"] == "op"], overheads])
-    keys = ["op", "device", "layer", "role", "tensor", "dtype", "residency", "reason"]
+    keys = ["op", "device", "layer", "role", "tensor", "dtype", "impl", "residency", "reason"]
     table = _add_up(rows, keys, ["total_us", "exposed_us", "bytes", "flops"])
     ticks = table["total_us"] / table["calls"] * 1e3 / table["device"].map(tick_ns).astype(float)
     is_work = table["role"] != "overhead"

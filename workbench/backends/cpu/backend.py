@@ -13,11 +13,12 @@ import numpy as np
 from ...errors import OutOfMemoryError
 from ...model import Tensor
 from ...units import format_size
-from ..base import STAMP_CAPACITY, Backend, Call, HostBlock, Queue, Resident, Work, in_turn
+from ..args import C
+from ..base import STAMP_CAPACITY, Backend, Call, Compound, HostBlock, Queue, Resident, Work, in_turn
 from ..native import NativeCall, address_of
 from ..native_ranges import nvtx_library, range_attributes
 from .build import load_library, target_flags
-from .topology import cpu_name, default_threads
+from .topology import cache_bytes, cpu_name, default_threads
 
 _NO_STAMP = 2**32 - 1  # -1 as a C int
 
@@ -55,6 +56,14 @@ class CpuBackend(Backend):
     def open_queue(self, threads: int) -> Queue:
         return CpuQueue(self.library, threads)
 
+    def array_call(self, kernel: str, args: Any, weight_type: str = "") -> Call:
+        other = C.OtherArgs(address_of(getattr(self.library, f"array_{kernel}")), ctypes.addressof(args))
+        other.keep = args
+        return Call(C.KERNEL_OTHER, other)
+
+    def cache_bytes(self) -> int:
+        return cache_bytes()
+
     def describe(self) -> dict[str, Any]:
         return {
             "name": cpu_name(),
@@ -74,22 +83,38 @@ class CpuQueue(Queue):
         self._close.atexit = False
         self._stamps = np.empty(STAMP_CAPACITY, np.int64)
         self._stamps_address = self._stamps.ctypes.data
+        self._stamp_base = 0
 
     def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
-        def run(first: int, count: int) -> NativeCall:
-            calls = _call_list(work[first : first + count])
+        def run(first: int, count: int) -> Callable[[], None]:
             stamp = _NO_STAMP if first_stamp is None else first_stamp + 2 * first
+            if isinstance(item := work[first], Compound):
+                return self._compound(item, stamp)
+            calls = _call_list(work[first : first + count])
             return NativeCall(
                 self._library.pool_run, self._pool, ctypes.addressof(calls), count, stamp, keep=(calls, work)
             )
 
         # A long batch returns to Python after each call, so that Ctrl-C is noticed.
-        return run(0, len(work)) if repeated else in_turn([run(index, 1) for index in range(len(work))])
+        whole = repeated and not any(isinstance(item, Compound) for item in work)
+        return run(0, len(work)) if whole else in_turn([run(index, 1) for index in range(len(work))])
+
+    def _compound(self, work: Compound, stamp: int) -> Callable[[], None]:
+        steps = in_turn([CpuQueue.prepare(self, [s], None, True) if isinstance(s, Call) else s for s in work.steps])
+        clock = self._library.clock_ns
+
+        def stamped() -> None:
+            start = clock()
+            steps()
+            end = clock()
+            self._stamps[self._stamp_base + stamp :][:2] = start, end
+
+        return steps if stamp == _NO_STAMP else stamped
 
     def prepare_in_range(
         self, work: Work, first_stamp: int | None, name: str, payload: int
     ) -> Callable[[], None] | None:
-        if (nvtx := nvtx_library()) is None:
+        if (nvtx := nvtx_library()) is None or isinstance(work, Compound):
             return None
         calls, attributes = _call_list([work]), range_attributes(nvtx, name, payload)
         return NativeCall(
@@ -100,6 +125,7 @@ class CpuQueue(Queue):
         )
 
     def begin(self, position: int, stamp_base: int) -> None:
+        self.position, self._stamp_base = position, stamp_base
         self._library.pool_begin(self._pool, position, self._stamps_address + 8 * stamp_base)
 
     def read_stamps(self, count: int) -> np.ndarray:

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+_ASSUMED_CACHE_BYTES = 64 * 2**20
+
 
 def default_threads(root: Path = Path("/"), allowed: set[int] | None = None) -> int:
     """One thread per physical core the process may run on, and no more than its cgroup pays for."""
@@ -32,6 +34,16 @@ def _quotas(root: Path) -> list[int]:
             if quota > 0:
                 quotas.append(quota // period)
     return quotas
+
+
+@cache
+def cache_bytes(root: Path = Path("/")) -> int:
+    """All caches of all cores together, or a generous guess where the system does not say."""
+    sizes = {
+        tuple(_read(folder / name) for name in ("level", "type", "shared_cpu_list")): _read(folder / "size")
+        for folder in root.glob("sys/devices/system/cpu/cpu*/cache/index*")
+    }
+    return sum(1024 * int(size[:-1]) for size in sizes.values() if size.endswith("K")) or _ASSUMED_CACHE_BYTES
 
 
 @cache

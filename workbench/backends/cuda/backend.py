@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -15,10 +16,12 @@ import numpy as np
 from ...errors import DeviceUnavailableError, OutOfMemoryError
 from ...model import Tensor, pages
 from ...units import ceil_div, format_size, round_up
-from ..base import Backend, Block, Copy, HostBlock, Queue, Resident, WeightCopy
+from ..args import C
+from ..base import Backend, Block, Call, Copy, HostBlock, Queue, Resident, WeightCopy
 from ..cpu.topology import default_threads
 from ..native import NativeCall
 from . import sources
+from .array_launches import plan_array_launches
 from .driver import driver_call, driver_version, import_cupy
 from .launches import Chip
 from .nvml import Nvml
@@ -149,6 +152,12 @@ class CudaBackend(Backend):
 
     def open_queue(self, threads: int) -> Queue:
         return CudaQueue(self, threads)
+
+    def array_call(self, kernel: str, args: Any, weight_type: str = "") -> Call:
+        return Call(C.KERNEL_OTHER, args, launches=partial(plan_array_launches, kernel, args, weight_type))
+
+    def cache_bytes(self) -> int:
+        return self._properties["l2CacheSize"]
 
     def used_bytes(self) -> int | None:
         """NVML's figure for this process or, where it has none, the GPU's growth since CUDA started."""

@@ -14,6 +14,7 @@ from ..native import NativeCall
 from .launches import Launch
 
 _PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
+_SM_COUNT, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
 
 
 class _Attribute(ctypes.Structure):
@@ -47,6 +48,34 @@ def driver_version() -> int:
     version = c_int()
     libcuda().cuDriverGetVersion(ctypes.byref(version))
     return version.value
+
+
+def list_gpus() -> list[dict[str, Any]]:
+    """At least one GPU, in CUDA's order. Needs no CuPy and makes no context."""
+
+    def ask(name: str, answer: Any, *args: int) -> Any:
+        try:
+            driver_call(name, ctypes.addressof(answer), *args)()
+        except RuntimeError as error:
+            raise DeviceUnavailableError(f"the driver does not answer: {error}") from None
+        return answer.value
+
+    def facts(device: int) -> dict[str, Any]:
+        sms, major, minor = (ask("cuDeviceGetAttribute", c_int(), key, device) for key in (_SM_COUNT, _MAJOR, _MINOR))
+        name, bus_id = (
+            ask(query, ctypes.create_string_buffer(256), 255, device).decode(errors="replace")
+            for query in ("cuDeviceGetName", "cuDeviceGetPCIBusId")
+        )
+        memory = ask("cuDeviceTotalMem_v2", ctypes.c_size_t(), device)
+        return {"name": name, "bus_id": bus_id, "memory_bytes": memory, "sm_count": sms, "arch": 10 * major + minor}
+
+    try:
+        driver_call("cuInit", 0)()
+    except RuntimeError as error:
+        raise DeviceUnavailableError(f"the driver finds no GPU ({error})") from None
+    if not (count := ask("cuDeviceGetCount", c_int())):
+        raise DeviceUnavailableError("the driver finds no GPU")
+    return [facts(ask("cuDeviceGet", c_int(), index)) for index in range(count)]
 
 
 def import_cupy() -> Any:

@@ -53,5 +53,6 @@ class Nvml:
         return {
             "pcie_generation": self._ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration),
             "pcie_lanes": self._ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth),
+            "pcie_max_lanes": self._ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth),
             "driver": self._ask(lambda _: pynvml.nvmlSystemGetDriverVersion()),
         }

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...units import ceil_div
-from ..base import STAMP_CAPACITY, Call, Copy, Queue, WeightCopy, Work, in_turn
+from ..base import STAMP_CAPACITY, Call, Compound, Copy, Queue, WeightCopy, Work, in_turn
 from . import sources
 from .driver import bind_launch, driver_call
 from .launches import Launch, plan_launches
@@ -33,28 +35,28 @@ class CudaQueue(Queue):
         backend.compile([sources.BEGIN_RUN, sources.STAMP, sources.EXPORT_STAMPS, sources.EXPORT_CLOCK])
         self._control = backend.allocate(ctypes.sizeof(FRAME.Control) + 8 * STAMP_CAPACITY)
         self.device_bytes = self._control.nbytes
-        self._stream = backend.cupy.cuda.Stream(non_blocking=True)
-        backend.runtime.memsetAsync(self._control.address, 0, self._control.nbytes, self._stream.ptr)
+        self.stream = backend.cupy.cuda.Stream(non_blocking=True)
+        backend.runtime.memsetAsync(self._control.address, 0, self._control.nbytes, self.stream.ptr)
         self._exported = backend.allocate_host(8 * STAMP_CAPACITY)
         self._begun = FRAME.BeginArgs(0, 0)
         self._begin = self._bind(Launch(sources.BEGIN_RUN, self._begun, (1,), 1))
         self._aligned = (0, 0)
         self._uploader: Uploader | None = None
         self._earlier_work: Any = None  # an event before the last WeightCopy
-        self.synchronize = driver_call("cuStreamSynchronize", self._stream.ptr)
+        self.synchronize = driver_call("cuStreamSynchronize", self.stream.ptr)
 
     def _bind(
         self, launch: Launch, start: int = _NO_STAMP, end: int = _NO_STAMP, dependent: bool = False, stream: Any = None
     ) -> Callable[[], None]:
         frame, function = FRAME.Frame(self._control.address, start, end), self._backend.function(launch.kernel)
-        return bind_launch(launch, function, frame, (stream or self._stream).ptr, dependent)
+        return bind_launch(launch, function, frame, (stream or self.stream).ptr, dependent)
 
     def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
         backend = self._backend
         backend.activate()
         plans = [plan_launches(item, backend.chip) if isinstance(item, Call) else [] for item in work]
         backend.compile(launch.kernel for plan in plans for launch in plan)
-        recorded = repeated and not any(isinstance(item, WeightCopy) for item in work)  # the host takes part in those
+        recorded = repeated and not any(isinstance(item, WeightCopy | Compound) for item in work)  # those need the host
         steps: list[Callable[[], None]] = []
         dependent = False
         for index, (item, plan) in enumerate(zip(work, plans, strict=True)):
@@ -62,10 +64,13 @@ class CudaQueue(Queue):
             if first_stamp is not None:
                 start, end = first_stamp + 2 * index, first_stamp + 2 * index + 1
             if isinstance(item, Copy):
-                steps += [*self._stamp(start), backend.bind_copy(item, self._stream.ptr), *self._stamp(end)]
+                steps += [*self._stamp(start), backend.bind_copy(item, self.stream.ptr), *self._stamp(end)]
                 dependent = False
             elif isinstance(item, WeightCopy):
                 steps.append(self._streamer(item, start, end))
+            elif isinstance(item, Compound):
+                inner = [self.prepare([step], None, False) if isinstance(step, Call) else step for step in item.steps]
+                steps += [*self._stamp(start), *inner, *self._stamp(end)]
             for launch in plan:
                 steps.append(self._bind(launch, start, end, dependent))
                 start, dependent = _NO_STAMP, recorded and backend.overlaps_launches
@@ -85,31 +90,39 @@ class CudaQueue(Queue):
                 self.synchronize()
                 experts = work.chosen.astype(int).tolist()
             # In a new pass nothing earlier is under way but the launch that sets where stamps go.
-            uploader.stream.wait_event(self._earlier_work or self._stream.record())
-            self._earlier_work = self._stream.record()
+            uploader.stream.wait_event(self._earlier_work or self.stream.record())
+            self._earlier_work = self.stream.record()
             before()
             uploader.send(piece for tensor, address in work.targets for piece in pieces(tensor, address, experts))
             after()
-            self._stream.wait_event(uploader.stream.record())
+            self.stream.wait_event(uploader.stream.record())
 
         return run
 
     def _record(self, run: Callable[[], None]) -> Callable[[], None]:
         # Relaxed, because the garbage collector may free some other block while the graph is recorded.
-        self._stream.begin_capture(self._backend.runtime.streamCaptureModeRelaxed)
+        self.stream.begin_capture(self._backend.runtime.streamCaptureModeRelaxed)
         try:
             run()
         finally:
-            graph = self._stream.end_capture()
-        graph.upload(self._stream)
-        return driver_call("cuGraphLaunch", graph.graphExec, self._stream.ptr, keep=graph)
+            graph = self.stream.end_capture()
+        graph.upload(self.stream)
+        return driver_call("cuGraphLaunch", graph.graphExec, self.stream.ptr, keep=graph)
 
     def begin(self, position: int, stamp_base: int) -> None:
         self._backend.activate()
-        self._earlier_work = None
+        self.position, self._earlier_work = position, None
         if (position, stamp_base) != (self._begun.position, self._begun.first_stamp):
             self._begun.position, self._begun.first_stamp = position, stamp_base
             self._begin()
+
+    def view(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        cupy = self._backend.cupy
+        memory = cupy.cuda.UnownedMemory(address, math.prod(shape) * dtype.itemsize, None, self._backend.index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def made_current(self) -> AbstractContextManager[Any]:
+        return self.stream
 
     def drain(self) -> None:
         if self._uploader:
