@@ -1,0 +1,66 @@
+"""Single ops: the share of the GPU's bandwidth that large ones reach, and where the GPU overtakes the CPU."""
+
+from pathlib import Path
+
+import pandas as pd
+
+import workbench as wb
+from workbench.benchmark.bandwidth import gpu_bandwidth
+
+from .common import parser, publish
+
+GPU, TARGET_PCT = "cuda:0", 70
+FLOATS = ["f32", "f16", "bf16"]
+STREAMING_OPS = [
+    "copy", "cast", "scale", "relu", "sigmoid", "tanh", "gelu", "silu", "swiglu", "mul", "add",
+    "rms_norm", "layer_norm", "softmax",
+]  # fmt: skip
+LARGE_ROWS, LARGE_IMAGES = "16384x4096", "64x256x64x64"  # 128 MiB in 16 bits, which no L2 cache holds
+MLA_MATRICES = ["1536x6144", "12288x1536", "576x6144", "16384x512", "6144x8192"]
+LARGE_MATRICES = ["6144x8192", "14336x4096", "32768x4096"]
+QUICK = {"seconds": 0.02, "progress": False}
+
+
+def bandwidth() -> pd.DataFrame:
+    """Our own kernels, with cold caches, against a kernel that only reads."""
+    how = {"devices": GPU, "impls": "own", "cache": "cold", "transfers": "none", **QUICK}
+    tables = [
+        wb.ops.sweep("linear", LARGE_MATRICES, "bf16", **how),
+        wb.ops.sweep(STREAMING_OPS, LARGE_ROWS, FLOATS, **how),
+        wb.ops.sweep("batch_norm2d", LARGE_IMAGES, FLOATS, **how),
+    ]
+    table = pd.concat(tables)[["op", "shape", "dtype", "time_us", "iqr_pct", "gb_per_s", "nmse", "status", "reason"]]
+    limit = gpu_bandwidth(GPU, None)
+    return table.assign(read_gb_per_s=limit, share_pct=100 * table["gb_per_s"] / limit)
+
+
+def mla_matvec() -> pd.DataFrame:
+    return wb.ops.sweep("linear", MLA_MATRICES, "bf16", **QUICK)
+
+
+def ladders() -> pd.DataFrame:
+    how = {"cache": "hot", "transfers": ["none", "activations"], **QUICK}
+    small = wb.ops.sweep(["add", "softmax"], **how)
+    return pd.concat([small, wb.ops.sweep(["matmul", "conv2d"], dtypes="f16", tensor_cores=[True, False], **how)])
+
+
+def threshold() -> pd.DataFrame:
+    return wb.ops.streaming_threshold(**QUICK).table
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (bandwidth, mla_matvec, ladders, threshold)}
+    options = parser(__doc__)
+    options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    arguments = options.parse_args()
+    missed = []
+    for name in arguments.parts:
+        publish(table := parts[name](), Path(arguments.out, f"{name}.csv"))
+        if "share_pct" in table:
+            missed = [f"{r.op} {r.shape} {r.dtype}" for r in table.itertuples() if not r.share_pct >= TARGET_PCT]
+    if missed:
+        raise SystemExit(f"below {TARGET_PCT}% of the bandwidth: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
