@@ -11,7 +11,8 @@ constexpr int TILE = 64, DEPTH = 16;  // a block's outputs are TILE by TILE, and
 
 // For each matrix, `put(matrix, row, column, sum over k of left(matrix, row, k) * right(matrix, k, column))`.
 // The left operand is contiguous along k, and the right one too if `right_along_k`, else along its columns.
-// The next DEPTH terms are loaded into registers while those in shared memory are multiplied.
+// The next DEPTH terms are loaded into registers while those in shared memory are multiplied. Loads beyond an edge
+// are clamped, not skipped: behind a branch each would wait for the one before.
 template <class Left, class Right, class Put>
 DEVICE void multiply_tiles(int batch, int m, int n, int depth, bool right_along_k, Left left, Right right, Put put) {
     struct alignas(16) Four {
@@ -28,16 +29,16 @@ DEVICE void multiply_tiles(int batch, int m, int n, int depth, bool right_along_
         auto fetch = [&](int first) {
             UNROLL for (int i = 0; i < 4; i++) {
                 int r = row + high + 16 * i, k = first + right_k(i), c = column + right_column(i);
-                next_left[i] = r < m && first + low < depth ? left(matrix, r, first + low) : 0;
-                next_right[i] = c < n && k < depth ? right(matrix, k, c) : 0;
+                next_left[i] = left(matrix, min(r, m - 1), min(first + low, depth - 1));
+                next_right[i] = right(matrix, min(k, depth - 1), min(c, n - 1));
             }
         };
         fetch(0);
         for (int first = 0; first < depth; first += DEPTH) {
             __syncthreads();
             UNROLL for (int i = 0; i < 4; i++) {
-                lefts[low][high / 4 + 4 * i].at[high % 4] = next_left[i];
-                rights[right_k(i)][right_column(i) / 4].at[right_column(i) % 4] = next_right[i];
+                lefts[low][high / 4 + 4 * i].at[high % 4] = first + low < depth ? next_left[i] : 0;
+                rights[right_k(i)][right_column(i) / 4].at[right_column(i) % 4] = first + right_k(i) < depth ? next_right[i] : 0;
             }
             __syncthreads();
             fetch(first + DEPTH);
@@ -66,12 +67,14 @@ template <Format T> DEVICE void product(const ProductArgs &a, const Frame &frame
         });
 }
 
-// What window position `tap` sees of a plane, for one output pixel. Padding reads as `outside`.
-template <Format T> DEVICE float look_through(const ImageArgs &a, int plane, u32 tap, u32 pixel, float outside) {
+// What window position `tap` sees of a plane, for one output pixel.
+template <Format T> DEVICE float look_through(const ImageArgs &a, int plane, u32 tap, u32 pixel) {
     const Window2d &s = a.window;
     int y = pixel / s.out[1] * s.stride[0] + tap / s.size[1] * s.dilation[0] - s.padding[0];
     int x = pixel % s.out[1] * s.stride[1] + tap % s.size[1] * s.dilation[1] - s.padding[1];
-    return y >= 0 && y < s.in[0] && x >= 0 && x < s.in[1] ? load_one<T>(a.x, (plane * s.in[0] + y) * s.in[1] + x) : outside;
+    bool inside = (u32)y < s.in[0] && (u32)x < s.in[1];
+    float seen = load_one<T>(a.x, inside ? (plane * s.in[0] + y) * s.in[1] + x : 0);
+    return inside ? seen : 0;
 }
 
 // Rows are filters, and columns the pixels of all images.
@@ -81,7 +84,7 @@ template <Format T> DEVICE void conv2d(const ImageArgs &a, const Frame &frame) {
     multiply_tiles(
         1, a.filters, a.batch * pixels, depth, false,
         [&](int, int filter, int k) { return load_one<T>(a.weight, filter * depth + k); },
-        [&](int, int k, int at) { return look_through<T>(a, at / pixels * a.channels + k / taps, k % taps, at % pixels, 0); },
+        [&](int, int k, int at) { return look_through<T>(a, at / pixels * a.channels + k / taps, k % taps, at % pixels); },
         [&](int, int filter, int at, float sum) {
             float bias = a.bias ? load_one<T>(a.bias, filter) : 0;
             store_one(T, a.out, (at / pixels * a.filters + filter) * pixels + at % pixels, sum + bias);
