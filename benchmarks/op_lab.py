@@ -1,11 +1,21 @@
 """Single ops: the share of the GPU's bandwidth that large ones reach, and where the GPU overtakes the CPU."""
 
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import workbench as wb
+from workbench.backends.args import C
+from workbench.backends.base import Call
 from workbench.benchmark.bandwidth import gpu_bandwidth
+from workbench.oplab.cases import parse_shapes
+from workbench.oplab.catalogue import Draw, draw_job
+from workbench.oplab.timing import Stopwatch
+from workbench.ops.dispatch import bind
+from workbench.units import KIB
 
 from .common import parser, publish
 
@@ -18,7 +28,7 @@ STREAMING_OPS = [
 LARGE_ROWS, LARGE_IMAGES = "16384x4096", "64x256x64x64"  # 128 MiB in 16 bits, which no L2 cache holds
 MLA_MATRICES = ["1536x6144", "12288x1536", "576x6144", "16384x512", "6144x8192"]
 LARGE_MATRICES = ["6144x8192", "14336x4096", "32768x4096"]
-QUICK = {"seconds": 0.02, "progress": False}
+QUICK = {"seconds": 0.05, "progress": False}
 
 
 def bandwidth() -> pd.DataFrame:
@@ -38,6 +48,27 @@ def mla_matvec() -> pd.DataFrame:
     return wb.ops.sweep("linear", MLA_MATRICES, "bf16", **QUICK)
 
 
+def mla_bandwidth() -> pd.DataFrame:
+    """Most of these matrices are read in a few microseconds, so each is also set against a bare read of its bytes."""
+    rows, limit = [], gpu_bandwidth(GPU, None)
+    with closing(Stopwatch(None, None, QUICK["seconds"])) as watch:
+        for shape in parse_shapes("linear", MLA_MATRICES):
+            job = draw_job(Draw(), "linear", shape, "bf16", {})
+            matvec, (weight,) = bind(job, watch.lane(GPU), "own", None), job.tensors
+            args = C.ReadArgs(
+                matvec.site.weights[weight].address, matvec.outputs[0].address_on(GPU), weight.nbytes // KIB
+            )
+            read = replace(matvec, work=Call(C.KERNEL_READ, args))
+            times = [np.median(watch.samples_us(job, bound, True, "none")) for bound in (matvec, read)]
+            rows.append(("x".join(map(str, shape)), *times, job.nbytes / times[0] / 1e3))
+    table = pd.DataFrame(rows, columns=["shape", "time_us", "bare_read_us", "gb_per_s"]).assign(read_gb_per_s=limit)
+    shares = {
+        "of_bandwidth_pct": table["gb_per_s"] / limit,
+        "of_bare_read_pct": table["bare_read_us"] / table["time_us"],
+    }
+    return table.assign(**{name: 100 * share for name, share in shares.items()})
+
+
 def ladders() -> pd.DataFrame:
     how = {"cache": "hot", "transfers": ["none", "activations"], **QUICK}
     small = wb.ops.sweep(["add", "softmax"], **how)
@@ -49,7 +80,7 @@ def threshold() -> pd.DataFrame:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (bandwidth, mla_matvec, ladders, threshold)}
+    parts = {part.__name__: part for part in (bandwidth, mla_bandwidth, mla_matvec, ladders, threshold)}
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments = options.parse_args()

@@ -8,6 +8,7 @@ from workbench import backends
 from workbench.backends.cuda import libraries
 from workbench.ops import dispatch, kernels
 
+from ..backends.emulated import replace_the_cpu
 from ..conftest import GPU, variant_backend
 from .emulator import EmulatedBackend, library
 
@@ -41,8 +42,13 @@ def emulated_backend():
     return EmulatedBackend()
 
 
-@pytest.fixture(params=["cpu", "portable", "emulated", *(pytest.param(name, marks=GPU) for name in ("own", "library"))])
+@pytest.fixture(
+    params=["cpu", "portable", "neon-dot", "emulated", *(pytest.param(name, marks=GPU) for name in ("own", "library"))]
+)
 def target(request, monkeypatch):
+    if request.param == "neon-dot":
+        replace_the_cpu("neon-dot", monkeypatch)
+        return Target("cpu")
     if request.param == "portable":
         monkeypatch.setitem(backends._backends, "cpu", variant_backend("portable"))
     if request.param == "emulated":

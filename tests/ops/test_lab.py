@@ -1,5 +1,6 @@
 """The sweep, its crossovers, the streaming threshold, and `workbench ops`."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,10 +12,12 @@ from workbench.cli import op_lab
 from workbench.oplab import StreamingThreshold, checking, sweeping
 from workbench.oplab.catalogue import CATALOGUE, Draw, draw_job
 from workbench.ops.dispatch import BUILDERS, run
+from workbench.plots import crossing
 
 from ..conftest import GPU
 from ..support import TINY, TINY_MOE
 
+pytestmark = pytest.mark.filterwarnings("ignore:other programs kept")
 ONCE = {"repeats": 2, "seconds": 0, "progress": False}
 ALONE = {"cache": "hot", "transfers": "none", **ONCE}
 
@@ -230,3 +233,17 @@ def test_the_command_prints_times_crossovers_and_what_was_skipped(stand_in, tmp_
         invoke("add", "--dtype", "Q4_K", *quick)
     with pytest.raises(wb.WorkbenchError, match="--threshold takes only"):
         invoke("add", "--threshold")
+
+
+def test_plots_draw_each_way_and_mark_the_crossover():
+    on_cpu = {"1x8": 1, "10x8": 10, "100x8": 100}
+    table = made_up({"cpu": on_cpu, "cuda:0": dict.fromkeys(on_cpu, 20)})
+    *curves, ring = crossing.crossover(table).lines
+    assert [line.get_label() for line in curves] == ["CPU", "GPU, no copies"]
+    assert ring.get_xydata().tolist() == [pytest.approx([160, 20])]
+    assert [bar.get_width() for bar in crossing.op_times(table).patches] == [1, 10, 100, 20, 20, 20]
+    plt.close("all")
+    with pytest.raises(wb.WorkbenchError, match=r"one op, not 2 \(add, mul\)"):
+        crossing.crossover(pd.concat([table, table.assign(op="mul")]))
+    with pytest.raises(wb.WorkbenchError, match="cold caches"):
+        crossing.op_times(table, "cold")

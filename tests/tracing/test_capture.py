@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import workbench as wb
+from workbench.ops.dispatch import BUILDERS
 from workbench.program import build_program
 from workbench.tracing import nsys
 
@@ -45,14 +46,14 @@ def test_in_replay_mode_cpu_segments_are_stepped_op_by_op(program, tmp_path):
 
 def test_a_users_own_capture_of_cell_ops_loads(program, tmp_path):
     script = (
-        "import nvtx, workbench as wb; o, x = wb.ops, [[[1.0, 2.0]]]\n"
+        "import nvtx, workbench as wb; from workbench.oplab.catalogue import *\n"
+        "from workbench.ops.dispatch import run\n"
         f"with nvtx.annotate({nsys.CAPTURE_RANGE!r}), wb.profile.span('mine'):\n"
-        " o.linear(x, x[0]); o.rms_norm(x); o.rope(x); o.softmax(x); o.silu(x); o.swiglu(x, x); o.mul(x, x)\n"
-        " o.add(x, x); o.attention(x, x, x); o.copy(x); o.embed([0], x[0])"
+        " for op, e in CATALOGUE.items(): run(draw_job(Draw(), op, e.checks[0], 'f16', {}), 'cpu', None, None)"
     )
     nsys.profile(program, [sys.executable, "-c", script], tmp_path / "mine.nsys-rep", with_cuda=False)
     trace = wb.Trace.load(tmp_path / "mine.nsys-rep")
-    names = {name.lower().replace("_", "") for name in wb.ops.__all__} - {"activation", "weightcache"}
+    names = {name.lower().replace("_", "") for name in BUILDERS}
     assert set(trace.ops()["op"].str.lower()) == names and "mine" in set(trace.ranges["name"])
 
 

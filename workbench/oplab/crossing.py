@@ -8,10 +8,10 @@ import pandas as pd
 from ..device_names import CPU
 from ..errors import WorkbenchError
 
-_PROBLEM = ["machine", "op", "options", "dtype", "series", "cache"]
-_CONTENDER = ["device", "impl", "tensor_cores", "transfers"]
-_NEEDED = [*(name for name in _PROBLEM if name != "series"), *_CONTENDER, "shape", "size", "time_us", "status"]
-_COLUMNS = [*_PROBLEM[1:], *_CONTENDER, "gpu_wins", "from_shape", "crossover_size", "speedup_at_largest", "machine"]
+PROBLEM = ["machine", "op", "options", "dtype", "series", "cache"]
+CONTENDER = ["device", "impl", "tensor_cores", "transfers"]
+_NEEDED = [*(name for name in PROBLEM if name != "series"), *CONTENDER, "shape", "size", "time_us", "status"]
+_COLUMNS = [*PROBLEM[1:], *CONTENDER, "gpu_wins", "from_shape", "crossover_size", "speedup_at_largest", "machine"]
 
 
 def measured(table: pd.DataFrame) -> pd.DataFrame:
@@ -50,15 +50,15 @@ def crossovers(table: pd.DataFrame) -> pd.DataFrame:
     is where the two curves meet; a size is the product of a shape's numbers.
     """
     found = []
-    for problem, rows in measured(table).groupby(_PROBLEM, sort=False):
+    for problem, rows in measured(table).groupby(PROBLEM, sort=False):
         on_cpu = rows[rows["device"] == CPU].groupby("shape")["time_us"].min()
         on_gpus = rows[(rows["device"] != CPU) & rows["shape"].isin(on_cpu.index)]
-        for contender, own in on_gpus.groupby(_CONTENDER, sort=False):
+        for contender, own in on_gpus.groupby(CONTENDER, sort=False):
             own = own.sort_values("size", kind="stable")
             speedups = (own["shape"].map(on_cpu) / own["time_us"]).to_numpy(float)
             first, size = crossing_point(own["size"].to_numpy(), speedups)
             found.append(
-                dict(zip(_PROBLEM + _CONTENDER, problem + contender, strict=True))
+                dict(zip(PROBLEM + CONTENDER, problem + contender, strict=True))
                 | {
                     "gpu_wins": "never" if first is None else "from" if first else "always",
                     "from_shape": "" if first is None else own["shape"].iloc[first],

@@ -2,8 +2,9 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -12,10 +13,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..benchmark.conditions import describe_machine
+from ..benchmark.conditions import CpuLoad, describe_machine
 from ..decoder.decoder import MAX_THREADS
 from ..device_names import CPU, FIRST_GPU, device_name
-from ..errors import DeviceUnavailableError, OutOfMemoryError, UnsupportedError, WorkbenchError, whole_number
+from ..errors import (
+    DeviceUnavailableError,
+    OutOfMemoryError,
+    UnsupportedError,
+    WorkbenchError,
+    WorkbenchWarning,
+    whole_number,
+)
 from ..ops.dispatch import LIBRARIES, bind, implementations
 from ..ops.job import Job
 from ..ops.kernels import Kernel
@@ -39,6 +47,7 @@ COLUMNS = [
 _COUNTS = ["repeats", "bytes", "flops", "h2d_bytes", "d2h_bytes", "threads"]
 _TEXTS = ["impl", "tensor_cores", "cache", "transfers", "reason"]
 _SWITCHED = ("linear", "matmul", "full_attention", "conv2d")  # the ops in which a library can use tensor cores
+_BUSY_CORES = 0.5
 _WRONG_NMSE = 1e-2  # no rounding explains this much
 
 Row = dict[str, Any]
@@ -89,7 +98,7 @@ def sweep(
     ways = Ways(names, impls, switches, listed("cache", cache, CACHES), listed("transfers", transfers, TRANSFERS))
     path = None if out is None else _new_file(Path(out))
     rows: list[Row] = []
-    with closing(stopwatch(threads, repeats, seconds)) as watch, progress_bar(len(cases), progress) as advance:
+    with stopwatch(threads, repeats, seconds) as watch, progress_bar(len(cases), progress) as advance:
         draw, machine = Draw(), machine_name(names)
         for case in cases:
             advance(f"{case.op} in {case.dtype}", 0)
@@ -108,12 +117,19 @@ def _new_file(path: Path) -> Path:
     return path
 
 
-def stopwatch(threads: int | None, repeats: int | None, seconds: float) -> Stopwatch:
-    return Stopwatch(
+@contextmanager
+def stopwatch(threads: int | None, repeats: int | None, seconds: float) -> Iterator[Stopwatch]:
+    others = CpuLoad()
+    watch = Stopwatch(
         None if threads is None else whole_number("threads", threads, most=MAX_THREADS),
         None if repeats is None else whole_number("repeats", repeats, most=MOST_REPEATS),
         real_number("seconds", seconds, 0),
     )
+    with closing(watch), others:
+        yield watch
+    if (others.cores or 0) > _BUSY_CORES:
+        doubt = f"other programs kept {others.cores:.1f} cores busy, which inflates the CPU's times and the copies'"
+        warnings.warn(doubt, WorkbenchWarning, stacklevel=4)
 
 
 def machine_name(devices: Sequence[str]) -> str:
@@ -156,6 +172,7 @@ def _rows(
             home.runner.run_once([(bound.label, bound.work)], job.position)
             nmse = expected.nmse(bound.outputs)
             verdict = {"status": "ok"} if nmse <= _WRONG_NMSE else {"status": "failed", "reason": "its result is wrong"}
+            watch.settle()
             for cache, mode in product(ways.caches, ["none"] if device == CPU else modes):
                 figures = _figures(job, watch.samples_us(job, bound, cache == "cold", mode), mode)
                 threads = home.threads if device == CPU else None

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from contextlib import closing
 from dataclasses import dataclass
 
 import pandas as pd
@@ -23,7 +22,7 @@ from .crossing import crossing_point
 from .sweeping import Ways, machine_name, measure, stopwatch
 
 _DEFAULT_MATRICES: Counter[tuple[Shape, str]] = Counter({((14336, 4096), "Q4_K"): 1})  # the FFN of an 8B model
-_WINS_ENOUGH = 2  # batches in a row, after which larger ones would only take long
+_CLEAR_WIN = 1.5  # after two such batches in a row, larger ones would only take long
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,7 +79,7 @@ def streaming_threshold(
     parse_dtypes([dtype for _, dtype in matrices])
     ways, draw = Ways([CPU, device], [OWN], [None], ["cold"], ["weights"]), Draw(keeps_all=True)
     totals: list[tuple[int, float, float]] = []
-    with closing(stopwatch(threads, repeats, seconds)) as watch, progress_bar(len(batches), progress) as advance:
+    with stopwatch(threads, repeats, seconds) as watch, progress_bar(len(batches), progress) as advance:
         for tokens in batches:
             advance(f"a batch of {tokens}", 1)
             times = {CPU: 0.0, device: 0.0}
@@ -91,7 +90,7 @@ def streaming_threshold(
                         raise WorkbenchError(f"cannot time {case} on {row['device']}: {row['reason']}")
                     times[row["device"]] += count * row["time_us"]
             totals.append((tokens, times[CPU], times[device]))
-            if sum(streamed < on_cpu for _, on_cpu, streamed in totals[-_WINS_ENOUGH:]) == _WINS_ENOUGH:
+            if sum(on_cpu > _CLEAR_WIN * streamed for _, on_cpu, streamed in totals[-2:]) == 2:
                 break
     table = pd.DataFrame(totals, columns=["tokens", "cpu_us", "streamed_us"])
     return StreamingThreshold.from_table(table.assign(machine=machine_name([device])))

@@ -25,6 +25,7 @@ CACHES = ("hot", "cold")
 TRANSFERS = ("none", "activations", "weights")  # "weights" has the activations' copies too
 LEAST_REPEATS, MOST_REPEATS = 5, 1000
 _FLUSH_FACTOR = 3  # caches do not evict strictly by age
+_NAP_SECONDS, _MOST_NAPS = 0.01, 40
 _LEAST_DELAY_NS, _MOST_DELAY_NS = 50_000, 5_000_000
 
 
@@ -44,6 +45,17 @@ class Stopwatch:
         self._cpu.runner.close()
         self._flushes.clear()
         self._pinned.clear()
+
+    def settle(self) -> None:
+        """Wait for the process's other threads to rest: after a NumPy product, BLAS's spin for about 0.1 s.
+
+        A worker that shares its core with one of them holds up a 10 µs op for a whole time slice.
+        """
+        for _ in range(_MOST_NAPS if self._seconds else 0):
+            used = time.process_time()
+            time.sleep(_NAP_SECONDS)
+            if time.process_time() - used < _NAP_SECONDS / 4:
+                return
 
     def samples_us(self, job: Job, bound: Bound, cold: bool, transfers: str) -> np.ndarray:
         runner = self.lane(bound.label.device).runner
@@ -118,9 +130,9 @@ class Stopwatch:
             host, pinned = pinned[: x.nbytes], pinned[x.nbytes :]
             work.append(Copy("d2h", host.ctypes.data, x.address_on(device), x.nbytes))
         batch, walls = queue.prepare(work, None, False), np.zeros(MOST_REPEATS)
-        flushes = [
-            self.lane(name).runner.queue.prepare([self._flush(name)], None, False) for name in (device, CPU) if cold
-        ]
+        # Flushing the host's caches also displaces the interpreter, so it is done only where they hold weights.
+        flushed = ([device, CPU] if transfers == "weights" else [device]) * cold
+        flushes = [self.lane(name).runner.queue.prepare([self._flush(name)], None, False) for name in flushed]
 
         def once(index: int) -> None:
             queue.begin(job.position, 0)
