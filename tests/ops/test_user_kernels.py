@@ -5,7 +5,7 @@ import workbench as wb
 from workbench import ops
 
 from ..conftest import GPU
-from ..support import TINY, nmse, reference_case
+from ..support import REFERENCE_MODELS, TINY, nmse, reference_case
 
 X = np.random.default_rng(0).standard_normal((2, 3, 64), np.float32)
 
@@ -25,6 +25,10 @@ def plain_swiglu(gate, up, out):
 
 def plain_add(a, b, out):
     out[...] = a + b
+
+
+def plain_mul(a, b, out):
+    out[...] = a * b
 
 
 def plain_rope(x, position, frequencies, pairing, out):
@@ -137,6 +141,17 @@ def test_an_eager_decode_runs_the_kernels_in_use(gpu, model):
     ran = profile.ops().query("role != 'overhead'")
     assert set(ran.query("impl == 'own'")["op"]) == {"Embed", "Attention"} and ran["device"].nunique() == 2
     assert set(afterwards.ops()["impl"]) == {"own", ""}
+
+
+@pytest.mark.filterwarnings("ignore:.*fits no op")
+@pytest.mark.parametrize("name", [name for name in REFERENCE_MODELS if name not in ("qwen2", "qwen3", "llama")])
+def test_an_op_with_options_that_a_kernel_is_not_told_of_stays_ours(name):
+    functions = {"rms_norm": plain_norm, "swiglu": plain_swiglu, "add": plain_add, "rope": plain_rope}
+    kernels = [ops.register(op)(function) for op, function in functions.items()]
+    kernels += [ops.register("linear", dtypes="f32,f16")(plain_linear), ops.register("mul")(plain_mul)]
+    model, tokens, expected = reference_case(name)
+    with wb.Decoder(model, context=64, mode="eager") as decoder, ops.using(*kernels):
+        assert nmse([decoder.prefill(tokens[:5]), decoder.step(int(tokens[5]))], expected[4:6]) <= 1e-4
 
 
 def test_a_kernel_that_cannot_be_used_is_not_ignored_in_silence():

@@ -9,9 +9,10 @@ import workbench as wb
 from workbench.profile import runner, timers
 from workbench.profile.exposure import exposed
 from workbench.profile.labels import Label, transfer_label
+from workbench.program import build_program
 
 from ..decoder.test_logits import MIXED, MODES
-from ..support import TINY, TINY_MOE
+from ..support import DATA, TINY, TINY_MOE
 
 
 @settings(derandomize=True)
@@ -131,3 +132,16 @@ def test_the_cell_magic_profiles_its_cell(capsys):
     shell.run_cell_magic("wbprofile", "kept", "import workbench as wb\ny = wb.ops.silu([0.0])")
     assert shell.user_ns["y"].shape == (1,) and list(shell.user_ns["kept"].ops()["op"]) == ["SiLU"]
     assert "HybridSiLU/CPU" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("depth", [4, 40])
+def test_attention_in_a_window_costs_no_more_beyond_it(depth):
+    model = wb.load(DATA / "gpt-oss.gguf")
+    with wb.Decoder(model, context=64, mode="eager") as decoder:
+        decoder.prefill([1] * depth)
+        with wb.profile.record() as profile:
+            decoder.step(1)
+    attentions = [op for op in build_program(model).ops if op.name == "Attention"]
+    expected = [[op.bytes_moved(1, depth), op.flops(1, depth)] for op in attentions]
+    assert profile.ops().query("op == 'Attention'")[["bytes", "flops"]].values.tolist() == expected
+    assert (expected[0] == expected[1]) == (depth < attentions[0].cache.window)

@@ -9,6 +9,7 @@ from ..model import Tensor
 from ..opset import Attention, Op
 
 OWN = "own"  # the workbench's kernels, as against a library's or a user's
+_UNBOUNDED = 2**31
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,13 @@ class Label:
     bytes_per_position: int = 0
     flops: int = 0
     flops_per_position: int = 0
+    last_position: int = _UNBOUNDED  # beyond which the cost stays the same, as with a sliding window
 
 
 def op_label(op: Op, device: str, tokens: int) -> Label:
     nbytes, flops = op.bytes_moved(tokens, 0), op.flops(tokens, 0)
+    lookback = op.carried.lookback if op.carried else None
+    reach = lookback or 1  # costs grow evenly up to here; for a chunk in a window, FLOPs only nearly so
     return Label(
         name=f"Hybrid{op.name}/{device_kind(device)}",
         category="op",
@@ -48,9 +52,10 @@ def op_label(op: Op, device: str, tokens: int) -> Label:
         if isinstance(op, Attention)
         else "+".join(dict.fromkeys(w.dtype for w in op.weights)) or "F32",
         bytes=nbytes,
-        bytes_per_position=op.bytes_moved(tokens, 1) - nbytes,
+        bytes_per_position=(op.bytes_moved(tokens, reach) - nbytes) // reach,
         flops=flops,
-        flops_per_position=op.flops(tokens, 1) - flops,
+        flops_per_position=(op.flops(tokens, reach) - flops) // reach,
+        last_position=_UNBOUNDED if lookback is None else lookback,
     )
 
 

@@ -74,6 +74,7 @@ def _device_records(profile: Profile) -> pd.DataFrame:
     rows = np.concatenate([first_row[id(labels)] + np.arange(len(labels)) for labels, _, _ in runs])
     frame = pd.DataFrame(table, columns=[field.name for field in fields(Label)]).iloc[rows]
     position = np.repeat([run[1] for run in runs], [len(run[0]) for run in runs])
+    position = np.minimum(position, frame["last_position"].to_numpy())
     stamps = np.concatenate([run[2] for run in runs])
     frame = frame.assign(
         start=stamps[0::2],
