@@ -1,5 +1,7 @@
 """Every kernel against its NumPy reference, on every code path, with sizes that fit no tile."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -166,7 +168,8 @@ def test_splice(backend, tokens, runs, parts, rng):
     inputs, width = values(runs * 33, runs * 41)[: len(parts)], runs * sum(map(len, parts))
     op = Splice(inputs=inputs, outputs=values(width), parts=tuple(parts), runs=runs)
     with Harness(backend) as harness:
-        assert harness.error(op, [normal(rng, tokens, value.width) for value in inputs]) == 0
+        for splice in (op, replace(op, repeated=True)):
+            assert harness.error(splice, [normal(rng, tokens, value.width) for value in inputs]) == 0
 
 
 @pytest.mark.parametrize("adjacent", [True, False])

@@ -42,10 +42,22 @@ VARIANTS = {
         heads=(3, 1, 96),
         experts=(6, 2),
     ),
+    "deepseek-unsplit": small(
+        "deepseek2",
+        2,
+        shapes.shared_experts(1, 32, 1, False)
+        | {"attention.kv_lora_rank": 32, "attention.q_lora_rank": 32}
+        | {"attention.value_length": 32, "rope.dimension_count": 16},
+        ("attn_q_a.weight", "attn_kv_b.weight"),
+        heads=(3, 3, 96),
+        experts=(6, 2),
+    ),
+    "qwen3-fused-qkv": small("qwen3", 2, {}, ("attn_qkv.weight",)),
     "glm-air": small(
         "glm4moe", 2, shapes.shared_experts(1, 32, 1, True) | {"rope.dimension_count": 32}, experts=(9, 4)
     ),
     "qwen3next": small("qwen3next", 5, HYBRID | {"expert_shared_feed_forward_length": 32}, experts=(5, 2)),
+    "qwen3next-unsplit": small("qwen3next", 4, HYBRID, ("ssm_in.weight",), experts=(5, 2)),
     "qwen35": small("qwen35", 5, HYBRID, tied=True),
     "gemma3-period": small("gemma3", 3, WINDOW | {"attention.sliding_window_pattern": 2}, tied=True),
     "gemma3-no-window": small("gemma3", 2, {"final_logit_softcapping": 3.0}),
@@ -122,18 +134,16 @@ ANY = wb.Tensor.from_array(np.ones(4))
 @pytest.mark.parametrize(
     ("name", "settings", "tensors", "cause"),
     [
-        ("deepseek2", {}, {"blk.0.attn_k_b.weight": None, "blk.0.attn_kv_b.weight": ANY}, "unsplit attn_kv_b"),
         ("deepseek2", {"attention.temperature_scale": 0.1}, {}, "temperature_scale is not supported"),
         ("deepseek2", {"expert_gating_func": 4}, {}, "expert_gating_func 4 is not supported"),
         ("deepseek2", {"expert_group_count": 3}, {}, "cannot come from 2 of 3 groups"),
         ("deepseek2", {"expert_group_used_count": 1}, {}, "3 of 8 experts cannot come from 1 of 4"),
         ("glm4moe", {"nextn_predict_layers": 3}, {}, "nextn_predict_layers is 3"),
-        ("glm4moe", {}, {"blk.1.attn_qkv.weight": ANY}, "attn_qkv"),
         ("gpt-oss", {"attention.sliding_window": None}, {}, "lacks gpt-oss.attention.sliding_window"),
         ("gpt-oss", {"attention.head_count_kv": [2, 0]}, {}, "is 0 in block 1"),
-        ("qwen3next", {}, {"blk.0.ssm_in.weight": ANY}, "unsplit ssm_in"),
         ("qwen3next", {"ssm.conv_kernel": 9}, {}, "9 taps"),
         ("qwen35moe", {"ssm.inner_size": 128}, {}, "different lengths"),
+        ("gemma4", {}, {"blk.1.attn_qkv.weight": ANY}, "attn_qkv.* is not supported"),
         ("gemma4", {"attention.shared_kv_layers": 3}, {}, "block 1 shares a KV cache"),
         ("gemma4", {"feed_forward_length": [64, 64]}, {}, "has 2 entries where 4"),
         ("gemma4-moe", {}, {"blk.0.ffn_up_exps.scale": ANY}, "ffn_up_exps.scale belongs to a variant"),

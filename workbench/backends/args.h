@@ -159,6 +159,7 @@ typedef struct {
     Part parts[2];
     float *out;
     int runs;
+    int repeats; /* runs of the output that each run of the second part serves */
 } SpliceArgs;
 
 typedef struct {

@@ -79,11 +79,10 @@ def lower(op: Op, tokens: int, at: Addresses, new_tokens: int | None = None) -> 
             )
             return Call(C.KERNEL_MAP, args)
         case Splice():
-            args = C.SpliceArgs(out=out, runs=rows * op.runs)
-            for index, (value, part) in enumerate(zip(op.inputs, op.parts, strict=True)):
-                args.parts[index] = C.Part(
-                    at.value(value) + part.start * VALUE_BYTES, len(part), value.width // op.runs
-                )
+            args = C.SpliceArgs(out=out, runs=rows * op.runs, repeats=op.runs // op.runs_of(1))
+            for n, (value, part) in enumerate(zip(op.inputs, op.parts, strict=True)):
+                start = at.value(value) + part.start * VALUE_BYTES
+                args.parts[n] = C.Part(start, len(part), value.width // op.runs_of(n))
             return Call(C.KERNEL_SPLICE, args)
         case Convolution(taps=taps):
             args = C.ConvolutionArgs(x, at.tensor(taps), at.state[op.state], out, rows, width, taps.columns)

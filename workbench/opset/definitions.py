@@ -197,10 +197,15 @@ class Splice(Op):
     """Cuts and joins. Rows are taken as `runs` equal runs, such as heads.
 
     A run of the output is the elements `parts[i]` of that run of each input i, end to end. There are two at most.
+    With `repeated`, the second input's row is a single run, which serves them all.
     """
 
     parts: tuple[range, ...]
     runs: int = 1
+    repeated: bool = False
+
+    def runs_of(self, index: int) -> int:
+        return 1 if index and self.repeated else self.runs
 
     def bytes_moved(self, tokens: int, position: int) -> int:
         return 2 * self.outputs[0].nbytes(tokens)
@@ -209,8 +214,9 @@ class Splice(Op):
         return 0
 
     def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
-        cut = [x.reshape(len(x), self.runs, -1)[..., part] for x, part in zip(inputs, self.parts, strict=True)]
-        return [np.concatenate(cut, axis=-1).reshape(len(inputs[0]), -1)]
+        cut = [x.reshape(len(x), self.runs_of(n), -1)[..., self.parts[n]] for n, x in enumerate(inputs)]
+        whole = [np.broadcast_to(x, (len(x), self.runs, x.shape[2])) for x in cut]
+        return [np.concatenate(whole, axis=-1).reshape(len(inputs[0]), -1)]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

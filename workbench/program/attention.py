@@ -71,6 +71,14 @@ def head_counts(b: Builder) -> tuple[int, int]:
     return b.config.block_heads[b.layer], b.config.block_kv_heads[b.layer]
 
 
+def project_heads(b: Builder, x: Value, *widths: int) -> list[Value]:
+    """Q, K and V, from a tensor each or from one for all."""
+    sizes = dict(zip(("attn_q", "attn_k", "attn_v"), widths, strict=True))
+    if b.has("attn_qkv.weight"):
+        return b.split(b.linear(x, "attn_qkv", sum(widths)), 1, **sizes)
+    return [b.linear(x, name, width) for name, width in sizes.items()]
+
+
 def attend(b: Builder, cache: KVSpec, rope: Rotation, scale: float, q: Value, *new: Value, **fields: Any) -> Value:
     """RoPE and attention. `new` is what goes into the cache: K and V, K alone, or nothing."""
     turned = [b.emit(Rope, f"{n}_rotated", x.width, x, rotation=rope) for n, x in zip("qk", (q, *new), strict=False)]
@@ -90,19 +98,16 @@ def self_attention(
 ) -> Value:
     """With `gated`, each head of Q is followed by a gate for that head's result."""
     c, (heads, kv_heads) = b.config, head_counts(b)
-    if b.has("attn_qkv.weight"):
-        raise b.refusal("Q, K and V in one tensor (attn_qkv)")
-    q = both = b.linear(x, "attn_q", heads * c.head_size * (1 + gated))
-    k = b.linear(x, "attn_k", kv_heads * c.head_size)
-    v = b.linear(x, "attn_v", kv_heads * c.value_size)
+    q, k, v = project_heads(b, x, heads * c.head_size * (1 + gated), kv_heads * c.head_size, kv_heads * c.value_size)
+    gate = None
     if gated:
         if c.value_size != c.head_size:
             raise b.refusal("keys and values of different lengths")
-        q = b.half("q", both, heads, 0)
+        q, gate = b.split(q, heads, q=c.head_size, attention_gate=c.head_size)
     if qk_norm:
         q, k = b.rms_norm(q, "attn_q_norm", c.head_size), b.rms_norm(k, "attn_k_norm", c.head_size)
     cache = KVSpec(b.full_name("kv"), b.layer, kv_heads, c.head_size, c.value_size, window=window)
     mixed = attend(b, cache, rope, scale or c.head_size**-0.5, q, k, v, sinks=sinks)
-    if gated:
-        mixed = b.map("SigmoidGate", "attention_gated", mixed, b.half("attention_gate", both, heads, 1))
+    if gate:
+        mixed = b.map("SigmoidGate", "attention_gated", mixed, gate)
     return b.linear(b.needed_onward(mixed), "attn_output", c.width)

@@ -42,7 +42,7 @@ def mixture_of_experts(b: Builder, x: Value, logits: Value, gate: str = "SwiGLU"
 
     if b.has("ffn_gate_up_exps.weight"):
         both = experts("ffn_gate_up_exps", 2 * c.expert_width, x.width)
-        sides = [b.half(name, both, c.experts_used, n) for n, name in enumerate(("ffn_gate_exps", "ffn_up_exps"))]
+        sides = b.split(both, c.experts_used, ffn_gate_exps=c.expert_width, ffn_up_exps=c.expert_width)
     else:
         sides = [experts(name, c.expert_width, x.width) for name in ("ffn_gate_exps", "ffn_up_exps")]
     slots = experts("ffn_down_exps", x.width, c.expert_width, b.map(gate, "ffn_hidden_exps", *sides))

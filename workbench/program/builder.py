@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -118,14 +119,18 @@ class Builder:
     def map(self, function: str, name: str, *inputs: Value, constant: float | None = None) -> Value:
         return self.emit(Map, name, inputs[0].width, *inputs, function=function, constant=constant)
 
-    def splice(self, name: str, runs: int, *parts: tuple[Value, range]) -> Value:
+    def splice(self, name: str, runs: int, *parts: tuple[Value, range], repeated: bool = False) -> Value:
         inputs, ranges = zip(*parts, strict=True)
-        return self.emit(Splice, name, runs * sum(map(len, ranges)), *inputs, parts=ranges, runs=runs)
+        width = runs * sum(map(len, ranges))
+        return self.emit(Splice, name, width, *inputs, parts=ranges, runs=runs, repeated=repeated)
 
-    def half(self, name: str, x: Value, runs: int, which: int) -> Value:
-        """The first (0) or second (1) half of each run."""
-        size = x.width // runs // 2
-        return self.splice(name, runs, (x, range(which * size, (which + 1) * size)))
+    def split(self, x: Value, runs: int, **sizes: int) -> list[Value]:
+        """Each run cut into pieces of these sizes, which give the results their names."""
+        spans = starmap(range, pairwise(accumulate(sizes.values(), initial=0)))
+        return [self.splice(name, runs, (x, span)) for name, span in zip(sizes, spans, strict=True)]
+
+    def join(self, name: str, first: Value, second: Value) -> Value:
+        return self.splice(name, 1, (first, range(first.width)), (second, range(second.width)))
 
     def needed_onward(self, x: Value) -> Value:
         """`x`, or in the last block its last row: nothing later reads the other tokens."""

@@ -16,12 +16,9 @@ _GLM_FLASH_VOCABULARY = 154880  # early files of GLM-4.7-Flash do not say that t
 
 def deepseek2(b: Builder) -> Program:
     c = b.config
-    if b.has("blk.0.attn_kv_b.weight") and not b.has("blk.0.attn_k_b.weight"):
-        raise b.refusal("an unsplit attn_kv_b (an early conversion)")
     if b.metadata.real(b.key("attention.temperature_scale"), 0.0):
         raise b.refusal("attention.temperature_scale")
-    latent = b.metadata.integer(b.key("attention.kv_lora_rank"))
-    rope, gain = replace(rotation(b, adjacent=True), head_size=latent + c.rope.dims, first=latent), 1.0
+    rope, gain = rotation(b, adjacent=True), 1.0
     if multiplier := b.metadata.real(b.key("rope.scaling.yarn_log_multiplier"), 0.0):
         # YaRN's gain then goes to whole heads, not only to the part that turns.
         rope, gain = replace(rope, magnitude=c.rope.attention_factor), yarn_gain(c.rope, multiplier)
@@ -42,28 +39,39 @@ def glm4moe(b: Builder) -> Program:
 
 
 def _latent_attention(b: Builder, x: Value, rope: Rotation, gain: float) -> Value:
-    """All heads share one key, [latent, position part], whose latent is also the value.
+    """A head's query and key are content, then a part that RoPE turns. Contents and values come from one latent."""
+    c, heads, turned = b.config, head_counts(b)[0], b.config.rope.dims
+    latent = b.metadata.integer(b.key("attention.kv_lora_rank"))
+    size = b.metadata.integer(b.key("attention.key_length_mla"), c.head_size, least=turned + 1)
+    value_size = b.metadata.integer(b.key("attention.value_length_mla"), c.value_size)
+    content, scale = size - turned, gain**2 * size**-0.5
 
-    Queries are taken into the latent's space beforehand, and results out of it afterwards.
-    """
-    heads, latent, key_size = head_counts(b)[0], rope.first, rope.head_size
-    query_size = b.metadata.integer(b.key("attention.key_length_mla"), least=key_size - latent + 1)
-    value_size = b.metadata.integer(b.key("attention.value_length_mla"))
-    content = query_size - (key_size - latent)
-
-    kv = b.linear(x, "attn_kv_a_mqa", key_size)
+    kv = b.linear(x, "attn_kv_a_mqa", latent + turned)
     if b.has("attn_q_a.weight"):
         narrow = b.linear(x, "attn_q_a", b.metadata.integer(b.key("attention.q_lora_rank")))
-        q = b.linear(b.rms_norm(narrow, "attn_q_a_norm"), "attn_q_b", heads * query_size)
+        q = b.linear(b.rms_norm(narrow, "attn_q_a_norm"), "attn_q_b", heads * size)
     else:
-        q = b.linear(x, "attn_q", heads * query_size)
+        q = b.linear(x, "attn_q", heads * size)
     normed = b.rms_norm(b.splice("latent", 1, (kv, range(latent))), "attn_kv_a_norm")
-    k = b.splice("k", 1, (normed, range(latent)), (kv, range(latent, key_size)))
-    absorbed = _per_head(b, b.splice("q_content", heads, (q, range(content))), "attn_k_b", heads, latent)
-    q = b.splice("q", heads, (absorbed, range(latent)), (q, range(content, query_size)))
-    cache = KVSpec(b.full_name("kv"), b.layer, 1, key_size, latent, latent=True)
-    mixed = b.needed_onward(attend(b, cache, rope, gain**2 * query_size**-0.5, q, k))
-    return b.linear(_per_head(b, mixed, "attn_v_b", heads, value_size), "attn_output", b.config.width)
+    position = kv, range(latent, kv.width)
+
+    if not b.has("attn_k_b.weight") and b.has("attn_kv_b.weight"):
+        # As first converted. Every head's keys and values are cached, as llama.cpp does for such a file.
+        both = b.linear(normed, "attn_kv_b", heads * (content + value_size))
+        k = b.splice("k", heads, (both, range(content)), position, repeated=True)
+        v = b.splice("v", heads, (both, range(content, content + value_size)))
+        cache = KVSpec(b.full_name("kv"), b.layer, heads, size, value_size)
+        mixed = b.needed_onward(attend(b, cache, replace(rope, head_size=size, first=content), scale, q, k, v))
+    else:
+        # Only the latent is cached: queries are taken into its space beforehand, and results out of it afterwards.
+        k = b.splice("k", 1, (normed, range(latent)), position)
+        absorbed = _per_head(b, b.splice("q_content", heads, (q, range(content))), "attn_k_b", heads, latent)
+        q = b.splice("q", heads, (absorbed, range(latent)), (q, range(content, size)))
+        cache = KVSpec(b.full_name("kv"), b.layer, 1, kv.width, latent, latent=True)
+        mixed = b.needed_onward(attend(b, cache, replace(rope, head_size=kv.width, first=latent), scale, q, k))
+        mixed = _per_head(b, mixed, "attn_v_b", heads, value_size)
+        b.ignore("attn_kv_b.")  # some files keep it beside its two halves
+    return b.linear(mixed, "attn_output", c.width)
 
 
 def _per_head(b: Builder, x: Value, name: str, heads: int, size: int) -> Value:

@@ -29,8 +29,6 @@ def _delta_net(b: Builder, x: Value) -> Value:
         b.metadata.integer(b.key(f"ssm.{name}"))
         for name in ("group_count", "time_step_rank", "state_size", "conv_kernel", "inner_size")
     )
-    if b.has("ssm_in.weight"):
-        raise b.refusal("an unsplit ssm_in")
     if inner != value_heads * size:
         raise b.refusal("delta-net keys and values of different lengths")
     if size > MAX_STATE_SIZE or not 2 <= taps <= MAX_TAPS:
@@ -38,13 +36,18 @@ def _delta_net(b: Builder, x: Value) -> Value:
     if value_heads % key_heads:
         raise b.metadata.error(f"{value_heads} value heads cannot share {key_heads} key heads evenly")
     channels, tiled = inner + 2 * key_heads * size, b.model.architecture != "qwen3next"
+    group = value_heads // key_heads
 
-    mixed, gate = b.linear(x, "attn_qkv", channels), b.linear(x, "attn_gate", inner)
+    if b.has("ssm_in.weight"):  # as first converted: Q, K, V and the gate of one key head after another
+        both = b.linear(x, "ssm_in", channels + inner)
+        q, k, v, gate = b.split(both, key_heads, q=size, k=size, v=group * size, attn_gate=group * size)
+        mixed = b.join("attn_qkv", b.join("qk", q, k), v)
+    else:
+        mixed, gate = b.linear(x, "attn_qkv", channels), b.linear(x, "attn_gate", inner)
     if tiled:
         alpha, beta = b.linear(x, "ssm_alpha", value_heads), b.linear(x, "ssm_beta", value_heads)
     else:
-        both = b.linear(x, "ssm_ba", 2 * value_heads)
-        beta, alpha = b.half("beta", both, key_heads, 0), b.half("alpha", both, key_heads, 1)
+        beta, alpha = b.split(b.linear(x, "ssm_ba", 2 * value_heads), key_heads, beta=group, alpha=group)
     mixed = b.emit(
         *(Convolution, "convolved", channels, mixed),
         taps=b.vector("ssm_conv1d.weight", channels, taps),

@@ -86,6 +86,8 @@ def _per_layer_inputs(b: Builder, x: Value) -> Value | None:
 
 def _attention(b: Builder, x: Value, rope: Rotation, cache: KVSpec) -> Value:
     size, kv_width = cache.head_size, cache.kv_heads * cache.head_size
+    if b.has("attn_qkv.weight"):
+        raise b.refusal("Q, K and V in one tensor (attn_qkv)")
     q = b.linear(x, "attn_q", head_counts(b)[0] * size)
     if cache.layer == b.layer:
         k = b.linear(x, "attn_k", kv_width)

@@ -23,6 +23,6 @@ void splice(Worker *w, const SpliceArgs *a) {
     FOR_TASKS(task, w, ceil_div(a->runs, step))
         for (size_t run = task * step; run < min_int(a->runs, (task + 1) * step); run++) {
             memcpy(a->out + run * size, p[0].x + run * p[0].stride, p[0].count * sizeof(float));
-            if (p[1].x) memcpy(a->out + run * size + p[0].count, p[1].x + run * p[1].stride, p[1].count * sizeof(float));
+            if (p[1].x) memcpy(a->out + run * size + p[0].count, p[1].x + run / a->repeats * p[1].stride, p[1].count * sizeof(float));
         }
 }

@@ -37,5 +37,5 @@ DEVICE void splice(const SpliceArgs &a, const Frame &frame) {
     Span span(frame);
     u32 at = blockIdx.x * blockDim.x + threadIdx.x, first = a.parts[0].count, size = first + a.parts[1].count;
     u64 run = at / size, i = at % size;
-    if (run < a.runs) a.out[at] = i < first ? a.parts[0].x[run * a.parts[0].stride + i] : a.parts[1].x[run * a.parts[1].stride + i - first];
+    if (run < a.runs) a.out[at] = i < first ? a.parts[0].x[run * a.parts[0].stride + i] : a.parts[1].x[run / a.repeats * a.parts[1].stride + i - first];
 }
