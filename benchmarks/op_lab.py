@@ -1,5 +1,6 @@
 """Single ops: the share of the GPU's bandwidth that large ones reach, and where the GPU overtakes the CPU."""
 
+import timeit
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from workbench.oplab.timing import Stopwatch
 from workbench.ops.dispatch import bind
 from workbench.units import KIB
 
-from .common import parser, publish
+from .common import LLAMA_1B, parser, publish
 
 GPU, TARGET_PCT = "cuda:0", 70
 FLOATS = ["f32", "f16", "bf16"]
@@ -76,7 +77,20 @@ def ladders() -> pd.DataFrame:
 
 
 def threshold() -> pd.DataFrame:
-    return wb.ops.streaming_threshold(**QUICK).table
+    """The lab's sums for a model's matrices, beside whole prefills of that model with and without streaming."""
+    table = wb.ops.streaming_threshold(LLAMA_1B, **QUICK).table
+    for name, flags in (("prefill_cpu_us", "--no-op-offload"), ("prefill_streamed_us", "--offload-batch 2")):
+        with wb.Decoder(LLAMA_1B, f"-ngl 1 {flags}", context=int(table["tokens"].max())) as decoder:
+            table[name] = [_prefill_us(decoder, tokens) if tokens > 1 else None for tokens in table["tokens"]]
+    return table
+
+
+def _prefill_us(decoder: wb.Decoder, tokens: int) -> float:
+    def prefill() -> None:
+        decoder.reset()
+        decoder.prefill([1] * tokens)
+
+    return 1e6 * float(np.median(timeit.repeat(prefill, number=1, repeat=4)[1:]))
 
 
 def main() -> None:

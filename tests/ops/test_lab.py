@@ -93,6 +93,16 @@ def test_what_cannot_run_is_a_row_with_the_reason(no_gpu):
     assert ops.crossovers(table).empty
 
 
+def test_an_operand_beyond_the_hosts_memory_is_a_row(monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda name: 2**12)  # 16 MiB
+    table = ops.sweep("copy", "1024x1024,99999x99999,8x8", np.float32, "cpu", **ALONE)
+    assert list(table["status"]) == ["out_of_memory", "skipped", "ok"]
+
+
+def test_the_cpu_is_measured_beside_a_library(no_gpu):
+    assert list(ops.sweep("matmul", "4x4x4", impls="cublas", **ALONE)["impl"]) == ["own", "cublas"]
+
+
 def test_running_out_of_vram_is_a_row(stand_in):
     stand_in.capacity = 2**22
     table = ops.sweep("copy", "1024x1024,8x8", devices="gpu", **ALONE)

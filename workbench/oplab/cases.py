@@ -6,9 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..backends.arrays import Shape, type_name
 from ..errors import WorkbenchError, whole_number
 from ..model import Model
+from ..ops.activation import float_type
 from ..opset.weight_types import WEIGHT_TYPES
 from .catalogue import CATALOGUE, Options, entry_of, option_names
 
@@ -38,6 +41,7 @@ def listed(name: str, given: Any, allowed: Sequence[Any] | None = None) -> list[
     """One value, several, or a text with commas, as a list without repeats."""
     if isinstance(given, str):
         given = [part.strip() for part in given.split(",")]
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     values = list(given) if isinstance(given, Iterable) else [given]
     if not values:
         raise WorkbenchError(f"{name} is empty")
@@ -48,7 +52,7 @@ def listed(name: str, given: Any, allowed: Sequence[Any] | None = None) -> list[
 
 
 def parse_dtypes(dtypes: Any) -> list[str]:
-    names = [type_name(str(dtype)) for dtype in listed("dtypes", dtypes)]
+    names = [type_name(dtype) if isinstance(dtype, str) else float_type(dtype) for dtype in listed("dtypes", dtypes)]
     return listed("dtypes", names, [type_name(dtype) for dtype in WEIGHT_TYPES])
 
 

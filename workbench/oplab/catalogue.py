@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from ..backends.arrays import FLOAT_TYPES, Shape, check_size
 from ..backends.base import HostBlock
 from ..device_names import CPU
-from ..errors import UnsupportedError, WorkbenchError
+from ..errors import OutOfMemoryError, UnsupportedError, WorkbenchError
 from ..model import Tensor
 from ..model.tensor import stored_bytes
 from ..ops import Activation
@@ -19,10 +20,18 @@ from ..ops.dispatch import BUILDERS
 from ..ops.job import WEIGHT_TYPED, Job
 from ..ops.operands import tensor_of
 from ..sources.random_blocks import random_blocks
+from ..units import format_size
 
 _PERIOD = 65_537  # large operands repeat after this many numbers, a prime, which no row length shares
 
 Options = Mapping[str, Any]
+
+
+def _check_room(shape: Shape, dtype: str) -> None:
+    """Also refuses rows that are not whole blocks. Results and copies come on top, hence the margin."""
+    check_size("an operand of shape", shape)
+    if (nbytes := stored_bytes(dtype.upper(), shape)) > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 6:
+        raise OutOfMemoryError(f"an operand of {format_size(nbytes)} would take over a sixth of this machine's memory")
 
 
 class Draw:
@@ -33,7 +42,7 @@ class Draw:
         self._weights: dict[tuple[Shape, str], Tensor] = {}
 
     def numbers(self, shape: Shape, dtype: str, spread: float = 1, mean: float = 0) -> np.ndarray:
-        check_size("an operand of shape", shape)
+        _check_room(shape, dtype)
         drawn = self._rng.normal(mean, spread, min(math.prod(shape), _PERIOD))
         return np.resize(drawn.astype(FLOAT_TYPES[dtype]), shape)
 
@@ -51,7 +60,7 @@ class Draw:
         spread = math.prod(shape[1:]) ** -0.5
         if dtype in FLOAT_TYPES:
             return tensor_of(self.numbers(shape, dtype, spread), "weight")
-        stored_bytes(dtype, shape)  # refuses rows that are not whole blocks
+        _check_room(shape, dtype)
         return Tensor("weight", dtype, shape, random_blocks(dtype, math.prod(shape), spread, self._rng))
 
     def scales(self, size: int) -> np.ndarray:

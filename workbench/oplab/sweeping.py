@@ -150,13 +150,13 @@ def measure(case: Case, ways: Ways, draw: Draw, watch: Stopwatch) -> list[Row]:
         return [head | {"device": device} | _failure(error) for device in ways.devices]
     rows = []
     for device in ways.devices:
-        for impl in implementations(case.op, device):
+        impls = [impl for impl in implementations(case.op, device) if ways.impls is None or impl in ways.impls]
+        for impl in impls or [OWN] * (device == CPU):  # a library still needs something to be compared with
             switched = impl in LIBRARIES and case.op in _SWITCHED
             for switch in ways.tensor_cores if switched else [None]:
-                if ways.impls is None or impl in ways.impls:
-                    allowed = case.dtype != "f32" if switch is None else switch
-                    way = {"device": device, "impl": impl, "tensor_cores": ("off", "on")[allowed] * switched}
-                    rows += [head | way | row for row in _rows(job, expected, device, impl, switch, ways, watch)]
+                allowed = case.dtype != "f32" if switch is None else switch
+                way = {"device": device, "impl": impl, "tensor_cores": ("off", "on")[allowed] * switched}
+                rows += [head | way | row for row in _rows(job, expected, device, impl, switch, ways, watch)]
     return rows
 
 

@@ -60,9 +60,12 @@ def bind(job: Job, home: Lane, impl: str | Kernel, tensor_cores: bool | None) ->
         impl = next((kernel for kernel in registered(job.op, device) if kernel.name == impl), impl)
     if isinstance(impl, Kernel) and not impl.serves(job.op, device, job.dtype):
         raise UnsupportedError(f"{impl} cannot run {job.op} in {job.dtype} on {device}")
+    library = LIBRARIES.get(impl) if isinstance(impl, str) else None
+    if library:
+        library.library_for(runner.queue)  # if it is missing, nothing is uploaded or counted
     weights = runner.acquire(job.tensors, keep=True)
     site = Site(runner.backend, runner.queue, home.allocate, home.scratch, weights, tensor_cores)
-    lowering = LIBRARIES[impl](site) if isinstance(impl, str) and impl != OWN else Lowering(site)
+    lowering = (library or Lowering)(site)
 
     def placed(x: Any) -> Any:
         if isinstance(x, Activation):
@@ -82,7 +85,7 @@ def bind(job: Job, home: Lane, impl: str | Kernel, tensor_cores: bool | None) ->
     work = first if isinstance(first, Call) and not others else Compound(tuple(steps))
     label = job.label(device, impl.name if isinstance(impl, Kernel) else impl)
     bound = Bound(label, work, outputs, site, (job, lowering))
-    if label.impl in LIBRARIES:
+    if library:
         _rehearse(bound, home, repr((label.impl, job.title, tensor_cores, *map(_kind, arguments))))
     return bound
 

@@ -66,14 +66,18 @@ class LibraryLowering(Lowering):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        if site.queue.stream is None:
-            raise DeviceUnavailableError(f"{self.NAME} needs a CUDA device, which {site.backend.device} is not")
-        self.library = load(self.NAME)
+        self.library = self.library_for(site.queue)
         site.backend.activate()
         handles = self._handles.setdefault(site.queue, {})
         if self.NAME not in handles:
             handles[self.NAME] = self.open(site.queue.stream.ptr)
         self.handle = handles[self.NAME]
+
+    @classmethod
+    def library_for(cls, queue: Queue) -> ctypes.CDLL:
+        if queue.stream is None:
+            raise DeviceUnavailableError(f"{cls.NAME} needs a CUDA device")
+        return load(cls.NAME)
 
     def open(self, stream: int) -> int:
         raise NotImplementedError
