@@ -25,6 +25,7 @@ from .version import __version__
 if TYPE_CHECKING:
     from . import plots
     from .benchmark import bench
+    from .doctor import devices
     from .footprints import footprint
     from .results import Results, compare
     from .tracing import Trace, trace
@@ -32,14 +33,14 @@ if TYPE_CHECKING:
 # These need pandas or matplotlib, which take most of a second to import.
 _LAZY = {
     "bench": "benchmark", "footprint": "footprints", "Results": "results", "compare": "results",
-    "Trace": "tracing", "trace": "tracing", "plots": "plots",
+    "Trace": "tracing", "trace": "tracing", "plots": "plots", "devices": "doctor",
 }  # fmt: skip
 
 __all__ = [
     "Activation", "ContextFullError", "Decoder", "DeviceUnavailableError", "Model", "ModelError",
     "OutOfMemoryError", "Placement", "PlacementError", "Results", "Sampler", "Tensor", "Trace",
-    "UnsupportedError", "WorkbenchError", "WorkbenchWarning", "__version__", "bench", "compare", "footprint",
-    "load", "load_default", "load_ipython_extension", "ops", "plots", "profile", "trace",
+    "UnsupportedError", "WorkbenchError", "WorkbenchWarning", "__version__", "bench", "compare", "devices",
+    "footprint", "load", "load_default", "load_ipython_extension", "ops", "plots", "profile", "trace",
 ]  # fmt: skip
 
 

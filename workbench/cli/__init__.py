@@ -6,6 +6,7 @@ import warnings
 
 from ..errors import WorkbenchError
 from ..progress import notice
+from . import op_lab  # noqa: F401 (it adds its commands to the app)
 from .commands import app
 
 ERROR_STATUS = 2  # 1 is `compare` finding a regression
