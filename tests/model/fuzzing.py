@@ -5,6 +5,8 @@ For a long run: python -m tests.model.fuzzing FIRST_SEED LAST_SEED [NAME...]
 
 import faulthandler
 import functools
+import math
+import re
 import sys
 import tempfile
 import traceback
@@ -20,6 +22,7 @@ import workbench as wb
 from workbench.model.header import parse_header
 from workbench.model.metadata import Metadata
 from workbench.program import build_program
+from workbench.program.survey import implied_tensors
 
 from ..support import DATA, TINY, random_tensor, rewrite
 
@@ -62,6 +65,27 @@ def changed_tensor(tensor, rng):
     return shape and random_tensor(pick(rng, TYPES if shape[-1] % 32 == 0 else TYPES[:3]), shape, rng, tensor.name)
 
 
+def resized(model, keys, rng):
+    """Other small sizes in the metadata, and tensors to match, so that odd shapes get as far as the kernels."""
+    sizes = [key for key in keys if type(model.metadata.get(key)) is int and key.startswith(model.architecture)]
+    changes = {pick(rng, sizes): int(rng.integers(1, pick(rng, [5, 20, 70, 600]))) for _ in range(rng.integers(1, 4))}
+    changes.pop(f"{model.architecture}.block_count", None)
+    present = tuple(f"^{re.escape(name)}$" for name in model.tensors)
+    try:
+        shapes = implied_tensors(model.architecture, dict(model.metadata) | changes, model.config.vocab_size, present)
+    except wb.WorkbenchError:
+        return changes, {}
+    tensors = dict.fromkeys(model.tensors)
+    for name, shape in shapes.items():
+        old = model.tensors.get(name)
+        if old and old.shape == shape:
+            tensors[name] = old
+        elif math.prod(shape) < 2**20:
+            values = np.resize(old.dequantize(), shape) if old else rng.normal(0, 0.1, shape)
+            tensors[name] = wb.Tensor.from_array(values, "F32" if len(shape) == 1 else pick(rng, TYPES[:2]), name)
+    return changes, tensors
+
+
 def damage(name, rng, path):
     """Write a damaged copy of the model, and return what was done to it."""
     (model, keys), way = subject(name), rng.random()
@@ -76,6 +100,10 @@ def damage(name, rng, path):
         tensor = pick(rng, [*model.tensors.values()])
         rewrite(model, path, tensors={tensor.name: (changed := changed_tensor(tensor, rng))})
         return f"{tensor.name}: {changed}"
+    if way < 0.55:
+        changes, tensors = resized(model, keys, rng)
+        rewrite(model, path, changes, tensors)
+        return f"resized to {changes}"
     chosen = [pick(rng, keys) for _ in range(pick(rng, [1, 1, 2, 3]))]
     changes = {key: changed_value(model.metadata.get(key), rng) for key in chosen}
     rewrite(model, path, {key: value for key, value in changes.items() if key != "general.architecture"})
