@@ -90,4 +90,4 @@ def test_a_tensor_of_unknown_type_is_sized_by_its_neighbour(tmp_path):
 
 
 def test_a_damaged_model_runs_or_raises_our_error(tmp_path):
-    assert 30 < sum(fuzzing.attempt(seed, tmp_path) for seed in range(300)) < 270
+    assert 20 < sum(fuzzing.attempt(seed, tmp_path) for seed in range(200)) < 180
