@@ -14,7 +14,7 @@ def test_every_plot_draws_on_given_axes_with_a_title_and_a_label(results):
         "roofline": one.roofline(), "timeline": one.records,
     }  # fmt: skip
     tables["expert_use"] = quick_bench(TINY_MOE).expert_use()
-    assert set(tables) == set(wb.plots.__all__)
+    assert set(tables) == set(wb.plots.__all__) - {"crossover", "op_times"}  # those are tested with the op lab
     for name, table in tables.items():
         figure, ax = plt.subplots()
         assert getattr(wb.plots, name)(table, ax=ax) is ax
