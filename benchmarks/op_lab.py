@@ -78,7 +78,7 @@ def ladders() -> pd.DataFrame:
 
 def threshold() -> pd.DataFrame:
     """The lab's sums for a model's matrices, beside whole prefills of that model with and without streaming."""
-    table = wb.ops.streaming_threshold(LLAMA_1B, **QUICK).table
+    table = wb.ops.streaming_threshold(LLAMA_1B, progress=False).table
     for name, flags in (("prefill_cpu_us", "--no-op-offload"), ("prefill_streamed_us", "--offload-batch 2")):
         with wb.Decoder(LLAMA_1B, f"-ngl 1 {flags}", context=int(table["tokens"].max())) as decoder:
             table[name] = [_prefill_us(decoder, tokens) if tokens > 1 else None for tokens in table["tokens"]]

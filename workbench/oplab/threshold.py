@@ -61,7 +61,7 @@ def streaming_threshold(
     most_tokens: int = 2048,
     threads: int | None = None,
     repeats: int | None = None,
-    seconds: float = 0.05,
+    seconds: float = 0.02,
     progress: bool = True,
 ) -> StreamingThreshold:
     """Time the matrices of `model`'s blocks, with cold caches, on the CPU and streamed, at doubling batches.

@@ -132,7 +132,7 @@ def hybrid(build: Callable[..., Job]) -> Callable[..., Activation]:
     own = inspect.signature(build)
     added = [inspect.Parameter("device", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)]
     added += [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None) for n in ("impl", "tensor_cores")]
-    signature = own.replace(parameters=[*own.parameters.values(), *added], return_annotation=Activation)
+    signature = own.replace(parameters=[*own.parameters.values(), *added], return_annotation="Activation")
 
     @wraps(build)
     def op(*args: Any, **keywords: Any) -> Activation:

@@ -1,5 +1,7 @@
 """The ops that take each number on its own."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from . import operands

@@ -1,5 +1,7 @@
 """The ops over rows and matrices. Each checks its shapes, because the kernels do not."""
 
+from __future__ import annotations
+
 import math
 from functools import lru_cache
 

@@ -1,5 +1,7 @@
 """The ops over images [batch, channels, height, width]. Sizes are one number, or vertical and horizontal."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
 
