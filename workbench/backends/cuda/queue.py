@@ -125,6 +125,7 @@ class CudaQueue(Queue):
         return self.stream
 
     def drain(self) -> None:
+        self._begun.position = -1  # an interrupted `begin` may not have reached the device
         if self._uploader:
             self._uploader.stream.synchronize()
         self.synchronize()
