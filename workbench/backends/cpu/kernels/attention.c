@@ -11,8 +11,10 @@
 #define TASK_ROWS 32
 #define ROWS 4 /* at once */
 #define BLOCK 64
+#define KEYS (LANES == 16 ? 4 : 2) /* at once */
 #define VALUE_VECTORS (REGISTERS / 8)
-#define MIN_SPLIT 128 /* positions */
+#define MIN_SPLIT 128   /* positions */
+#define TOKEN_TASKS 256 /* enough to even out the workers; each costs a partial result */
 
 /* A row's running softmax: the result so far is sum / total, with weights exp(score - top). */
 typedef struct {
@@ -53,34 +55,38 @@ static void prepare(Worker *w, const AttentionArgs *a) {
     barrier(w);
 }
 
-INLINE void add_scores(int is_q8, const Cache *cache, const float *const q[ROWS], const size_t k[2], int at, int count,
-                       vf dots[ROWS][2]) {
-    vf keys[2] = {load_cache(is_q8, cache, k[0] + at, count), load_cache(is_q8, cache, k[1] + at, count)};
+INLINE void add_scores(int is_q8, const Cache *cache, const float *const q[ROWS], const size_t k[KEYS], int at, int count,
+                       vf dots[ROWS * KEYS]) {
+    vf keys[KEYS];
+    UNROLL for (int n = 0; n < KEYS; n++) keys[n] = load_cache(is_q8, cache, k[n] + at, count);
     UNROLL for (int r = 0; r < ROWS; r++) {
         vf query = load_floats(q[r] + at, count);
-        dots[r][0] += query * keys[0];
-        dots[r][1] += query * keys[1];
+        UNROLL for (int n = 0; n < KEYS; n++) dots[r * KEYS + n] += query * keys[n];
     }
 }
 
-/* The block's values are requested here too, so that they have arrived when they are mixed. */
-INLINE void score_block(int is_q8, const AttentionArgs *a, const float *const q[ROWS], size_t slot, int count,
-                        int prefetch, float scores[ROWS][BLOCK]) {
-    int size = a->head_size;
-    for (int p = 0; p < count; p += 2) {
-        size_t k[2] = {(slot + p) * size, (slot + min_int(p + 1, count - 1)) * size};
-        if (prefetch) {
-            prefetch_cache(&a->keys, k[0], 2 * size);
-            prefetch_cache(&a->values, (slot + p) * a->values.stride, 2 * a->value_size);
-        }
-        vf dots[ROWS][2] = {0};
+/* The block's values are requested here, and the next block's keys while those are mixed, so memory never rests. */
+INLINE void score_block(int is_q8, int size, const AttentionArgs *a, const float *const q[ROWS], size_t slot, int count,
+                        float scores[ROWS][BLOCK]) {
+    const char *ahead = row_address(&a->values, slot);
+    for (int p = 0; p < count; p += KEYS) {
+        size_t k[KEYS];
+        UNROLL for (int n = 0; n < KEYS; n++) k[n] = (slot + min_int(p + n, count - 1)) * size;
+        vf dots[ROWS * KEYS] = {0};
         int d = 0;
-        for (; d + LANES <= size; d += LANES) add_scores(is_q8, &a->keys, q, k, d, LANES, dots);
+        _Pragma("GCC unroll 4") for (; d + LANES <= size; d += LANES) {
+            prefetch_next(is_q8, &ahead, KEYS * LANES);
+            add_scores(is_q8, &a->keys, q, k, d, LANES, dots);
+        }
         if (d < size) add_scores(is_q8, &a->keys, q, k, d, size - d, dots);
-        f32x8 folded[2 * ROWS];
-        UNROLL for (int i = 0; i < 2 * ROWS; i++) folded[i] = fold8(dots[i / 2][i % 2]);
+#ifdef HAVE_AVX512
+        vf sums = sum_each16(dots) * a->scale;
+#else
+        f32x8 folded[ROWS * KEYS];
+        UNROLL for (int i = 0; i < ROWS * KEYS; i++) folded[i] = fold8(dots[i]);
         f32x8 sums = sum_each(folded) * a->scale;
-        UNROLL for (int r = 0; r < ROWS; r++) memcpy(&scores[r][p], (float *)&sums + 2 * r, 2 * sizeof(float));
+#endif
+        UNROLL for (int r = 0; r < ROWS; r++) memcpy(&scores[r][p], (float *)&sums + KEYS * r, KEYS * sizeof(float));
     }
 }
 
@@ -102,24 +108,28 @@ INLINE float soften(Running *row, float scores[BLOCK], int hidden, int visible) 
 }
 
 INLINE void mix_some(int is_q8, int vectors, int lanes, const Cache *values, size_t slot, int count, int at,
-                     const float weights[ROWS][BLOCK], const float decay[ROWS], Running *rows) {
+                     const char **ahead, const float weights[ROWS][BLOCK], const float decay[ROWS], Running *rows) {
     vf sums[ROWS][VALUE_VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vectors; v++)
         sums[r][v] = LOAD(vf, rows[r].sum + at + v * LANES) * decay[r];
-    for (int p = 0; p < count; p++) UNROLL for (int v = 0; v < vectors; v++) {
-        vf value = load_cache(is_q8, values, (slot + p) * values->stride + at + v * LANES, lanes);
-        UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] += value * weights[r][p];
+    for (int p = 0; p < count; p++) {
+        prefetch_next(is_q8, ahead, vectors * LANES);
+        UNROLL for (int v = 0; v < vectors; v++) {
+            vf value = load_cache(is_q8, values, (slot + p) * values->stride + at + v * LANES, lanes);
+            UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] += value * weights[r][p];
+        }
     }
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vectors; v++)
         STORE(rows[r].sum + at + v * LANES, sums[r][v]);
 }
 
-INLINE void mix_block(int is_q8, const Cache *values, size_t slot, int size, int count, const float weights[ROWS][BLOCK],
+INLINE void mix_block(int is_q8, const AttentionArgs *a, size_t slot, int count, const float weights[ROWS][BLOCK],
                       const float decay[ROWS], Running *rows) {
-    int at = 0;
+    const char *ahead = row_address(&a->keys, slot + count);
+    int at = 0, size = a->value_size;
     for (; at + VALUE_VECTORS * LANES <= size; at += VALUE_VECTORS * LANES)
-        mix_some(is_q8, VALUE_VECTORS, LANES, values, slot, count, at, weights, decay, rows);
-    for (; at < size; at += LANES) mix_some(is_q8, 1, size - at, values, slot, count, at, weights, decay, rows);
+        mix_some(is_q8, VALUE_VECTORS, LANES, &a->values, slot, count, at, &ahead, weights, decay, rows);
+    for (; at < size; at += LANES) mix_some(is_q8, 1, size - at, &a->values, slot, count, at, &ahead, weights, decay, rows);
 }
 
 /* Row r of a KV head is token r / group; this is its index among all [tokens][heads]. */
@@ -150,11 +160,12 @@ static void attend(const AttentionArgs *a, int position, int kv_head, int first_
                 visible[i] = min_int(length, hidden[i] + a->window);
             }
             if (visible[ROWS - 1] <= 0 || hidden[0] >= length) continue;
-            if (a->keys.scales) score_block(1, a, q, slot, visible[ROWS - 1], r == 0, scores);
-            else score_block(0, a, q, slot, visible[ROWS - 1], r == 0, scores);
+            if (a->keys.scales) score_block(1, a->head_size, a, q, slot, visible[ROWS - 1], scores);
+            else if (a->head_size == 128) score_block(0, 128, a, q, slot, visible[ROWS - 1], scores);
+            else score_block(0, a->head_size, a, q, slot, visible[ROWS - 1], scores);
             for (int i = 0; i < ROWS; i++) decay[i] = soften(&rows[r + i], scores[i], hidden[i], visible[i]);
-            if (a->values.scales) mix_block(1, &a->values, slot, a->value_size, visible[ROWS - 1], scores, decay, rows + r);
-            else mix_block(0, &a->values, slot, a->value_size, visible[ROWS - 1], scores, decay, rows + r);
+            if (a->values.scales) mix_block(1, a, slot, visible[ROWS - 1], scores, decay, rows + r);
+            else mix_block(0, a, slot, visible[ROWS - 1], scores, decay, rows + r);
         }
     }
 }
@@ -182,7 +193,8 @@ void attention(Worker *w, const AttentionArgs *a) {
     prepare(w, a);
     int group = a->heads / a->kv_heads, size = a->value_size, oldest = max_int(w->position + 1 - a->window, 0);
     int seen = w->position + a->tokens - oldest;
-    int length = a->tokens > 1 ? seen : max_int(MIN_SPLIT, ceil_div(seen, MAX_SPLITS * BLOCK) * BLOCK);
+    int most_splits = min_int(MAX_SPLITS, ceil_div(TOKEN_TASKS, a->kv_heads));
+    int length = a->tokens > 1 ? seen : max_int(MIN_SPLIT, ceil_div(seen, most_splits * BLOCK) * BLOCK);
     int splits = ceil_div(seen, length), tiles = ceil_div(a->tokens * group, TASK_ROWS);
     float *partials = a->workspace + (size_t)a->tokens * a->heads * a->head_size;
     Running *rows = w->scratch;

@@ -7,7 +7,6 @@
 #include "simd.h"
 
 #define CACHE_GROUP 32
-#define CACHE_PREFETCH_BYTES 4096
 
 INLINE void store_row(const Cache *c, size_t slot, int size, const float *x) {
     if (!c->scales) {
@@ -31,8 +30,13 @@ INLINE vf load_cache(int is_q8, const Cache *c, size_t at, int count) {
     return scale * signed_bytes(bytes);
 }
 
-INLINE void prefetch_cache(const Cache *c, size_t at, int count) {
-    int bytes = c->scales ? 1 : 2;
-    for (int i = 0; i < count * bytes; i += 64)
-        __builtin_prefetch((const char *)c->data + at * bytes + i + CACHE_PREFETCH_BYTES, 0, 2);
+/* Requests the memory of `count` numbers at `*ahead`, and moves on. */
+INLINE void prefetch_next(int is_q8, const char **ahead, int count) {
+    int bytes = is_q8 ? count : 2 * count;
+    UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch(*ahead + i, 0, 2);
+    *ahead += bytes;
+}
+
+INLINE const char *row_address(const Cache *c, size_t slot) {
+    return (const char *)c->data + slot * c->stride * (c->scales ? 1 : 2);
 }

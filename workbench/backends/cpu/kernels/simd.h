@@ -79,6 +79,18 @@ INLINE f32x8 sum_each(const f32x8 x[8]) {
 #endif
 }
 
+#ifdef HAVE_AVX512
+/* The same for 16 whole vectors: neighbours are added within each quarter, and then neighbouring quarters. */
+INLINE vf sum_each16(const vf x[16]) {
+    enum { EVEN = 0x88, ODD = 0xDD };
+    vf y[8];
+    UNROLL for (int i = 0; i < 8; i++) y[i] = _mm512_shuffle_ps(x[2 * i], x[2 * i + 1], EVEN) + _mm512_shuffle_ps(x[2 * i], x[2 * i + 1], ODD);
+    UNROLL for (int i = 0; i < 4; i++) y[i] = _mm512_shuffle_ps(y[2 * i], y[2 * i + 1], EVEN) + _mm512_shuffle_ps(y[2 * i], y[2 * i + 1], ODD);
+    UNROLL for (int i = 0; i < 2; i++) y[i] = _mm512_shuffle_f32x4(y[2 * i], y[2 * i + 1], EVEN) + _mm512_shuffle_f32x4(y[2 * i], y[2 * i + 1], ODD);
+    return _mm512_shuffle_f32x4(y[0], y[1], EVEN) + _mm512_shuffle_f32x4(y[0], y[1], ODD);
+}
+#endif
+
 /* ---- Conversions ---- */
 
 INLINE f32x8 halves8(u16x8 h) {
