@@ -12,6 +12,7 @@ from workbench.opset.weight_types import WEIGHT_TYPES
 
 from ..support import random_tensor
 
+ARCHS = ["sm_61", "sm_75", "sm_90", "sm_120"]
 FIXED = [value for value in vars(sources).values() if isinstance(value, sources.KernelSpec)]
 FAMILIES = {
     "rows": FIXED + [sources.gather(dtype) for dtype in WEIGHT_TYPES] + [sources.delta_rule(21)],
@@ -55,10 +56,12 @@ def output(nvrtc, program, what):
     return buffer.raw
 
 
-@pytest.mark.parametrize("arch", ["sm_61", "sm_75", "sm_90", "sm_120"])
+@pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_compile(nvrtc, family, arch):
     program, specs = ctypes.c_void_p(), FAMILIES[family]
+    if family == "matmul":  # the slowest to compile; matvec already takes every decoder to every GPU
+        specs = specs[ARCHS.index(arch) : len(WEIGHT_TYPES) : len(ARCHS)] + specs[len(WEIGHT_TYPES) :]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), sources.source(*specs).encode(), b"kernels.cu", 0, None, None)
     options = [option.encode() for option in (*sources.OPTIONS, f"-arch={arch}")]
     status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))

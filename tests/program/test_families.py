@@ -144,6 +144,8 @@ ANY = wb.Tensor.from_array(np.ones(4))
         ("qwen3next", {"ssm.conv_kernel": 9}, {}, "9 taps"),
         ("qwen35moe", {"ssm.inner_size": 128}, {}, "different lengths"),
         ("gemma4", {}, {"blk.1.attn_qkv.weight": ANY}, "attn_qkv.* is not supported"),
+        ("gemma4", {"attention.key_length_swa": 2**30}, {}, "key_length_swa is 1073741824"),
+        ("gemma3", {"attention.key_length": 2**30}, {}, "key_length is 1073741824"),
         ("gemma4", {"attention.shared_kv_layers": 3}, {}, "block 1 shares a KV cache"),
         ("gemma4", {"feed_forward_length": [64, 64]}, {}, "has 2 entries where 4"),
         ("gemma4-moe", {}, {"blk.0.ffn_up_exps.scale": ANY}, "ffn_up_exps.scale belongs to a variant"),

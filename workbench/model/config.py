@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from .metadata import Metadata
 
 MAX_BLOCKS = 4096
+MAX_LENGTH = 2**16  # of a head: RoPE's frequencies are made before any tensor's shape is checked
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def read_config(metadata: Metadata, vocab_size: int) -> Config:
     for own, shared in zip(block_heads, block_kv_heads, strict=True):
         if own % (shared or 1):
             raise metadata.error(f"{own} attention heads cannot share {shared} KV heads evenly")
-    head_size = metadata.integer(f"{arch}.attention.key_length", width // heads)
+    head_size = metadata.integer(f"{arch}.attention.key_length", width // heads, most=MAX_LENGTH)
     context = metadata.integer(f"{arch}.context_length", 4096)
     experts = metadata.integer(f"{arch}.expert_count", 0, least=0)
     expert_width = metadata.integer(f"{arch}.expert_feed_forward_length", 0, least=0) if experts else 0

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..model.config import MAX_LENGTH
 from ..opset import KVSpec, Linear, Norm, RMSNorm, Rotation, Value
 from .attention import attend, head_counts, local_base, rotation, self_attention, windows
 from .blocks import gated_ffn, head, mixture_of_experts, router
@@ -26,7 +27,7 @@ def gemma3(b: Builder) -> Program:
 
 def gemma4(b: Builder) -> Program:
     c, spans = b.config, windows(b, period=None)
-    local_size = b.metadata.integer(b.key("attention.key_length_swa"), least=2)
+    local_size = b.metadata.integer(b.key("attention.key_length_swa"), least=2, most=MAX_LENGTH)
     local_dims = b.metadata.integer(b.key("rope.dimension_count_swa"), local_size, least=2, most=local_size)
     if (c.value_size, b.metadata.integer(b.key("attention.value_length_swa"), local_size)) != (c.head_size, local_size):
         raise b.refusal("keys and values of different lengths")

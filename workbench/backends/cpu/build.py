@@ -8,17 +8,18 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ...errors import DeviceUnavailableError
 from ...storage import cached
 from ..args import ARGS_PATH
 from ..tables import TABLES_HEADER, tables_header
-from .topology import cpu_facts, cpu_name
+from .topology import cpu_facts, cpu_name, default_threads
 
 KERNELS = Path(__file__).with_name("kernels")
 _FLAGS = [
-    "-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing",
+    "-O3", "-std=gnu11", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing",
     "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi",
     "-fno-schedule-insns",  # GCC has it on for Arm, where it lifts loads until registers spill
 ]  # fmt: skip
@@ -73,14 +74,19 @@ def _compiler(named: str | None) -> list[str]:
 
 
 def _compile(compiler: list[str], target: list[str], out: Path) -> None:
-    sources = [str(source) for source in sorted(KERNELS.glob("*.c"))]
-    with tempfile.TemporaryDirectory() as generated:
-        Path(generated, TABLES_HEADER).write_text(tables_header())
-        includes = [f"-I{ARGS_PATH.parent}", f"-I{generated}"]
-        command = [*compiler, *_FLAGS, *target, *includes, *sources, "-o", str(out), "-lm"]
+    def run(*arguments: str | Path) -> None:
+        command = [*compiler, *_FLAGS, *target, *arguments]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode:
-        raise DeviceUnavailableError(
-            f"{command[0]} could not compile the CPU kernels; GCC 11 or Clang 14, or later, is needed:\n"
-            + result.stderr[-2000:]
-        )
+        if result.returncode:
+            raise DeviceUnavailableError(
+                f"{compiler[0]} could not compile the CPU kernels; GCC 11 or Clang 14, or later, is needed:\n"
+                + result.stderr[-2000:]
+            )
+
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, TABLES_HEADER).write_text(tables_header())
+        objects = {source: Path(scratch, f"{source.stem}.o") for source in sorted(KERNELS.glob("*.c"))}
+        includes = f"-I{ARGS_PATH.parent}", f"-I{scratch}"
+        with ThreadPoolExecutor(default_threads()) as pool:
+            list(pool.map(lambda source: run(*includes, "-c", source, "-o", objects[source]), objects))
+        run("-shared", *objects.values(), "-o", out, "-lm")
