@@ -11,7 +11,7 @@ from .common import LLAMA_8B, parser, publish
 
 DEPTHS = [0, 1024, 4096, 8192, 16384, 32768]
 TOKENS = {"gpu": 32, "cpu": 2}  # in each visit to a depth
-ROUNDS = 7
+ROUNDS = 5
 
 
 def growth(model: wb.Model, placement: str) -> pd.DataFrame:

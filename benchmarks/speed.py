@@ -29,21 +29,24 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
+def ratios(results: wb.Results) -> pd.DataFrame:
+    tables = []
+    for run in results.runs[results.runs["engine"] == "workbench"].itertuples():
+        case = {name: getattr(run, name) for name in ("model", "placement", "phase", "depth", "threads")}
+        tables.append(results.select(**case).against_peer().drop(columns=["case", "phase"]).assign(**case))
+    table = pd.concat(tables)
+    return table[[*case, *table.columns.drop(list(case))]]
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--llama-bench", required=True, help="built natively, with CUDA for the GPU cases")
     options.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     arguments = options.parse_args()
-    tables = []
     for name in arguments.cases:
         settings = {"prompt": 0, "repeats": REPEATS, "llama_bench": arguments.llama_bench} | CASES[name]
         results = wb.bench(**settings, out=arguments.out / "speed", progress=False)
-    runs = results.runs[results.runs["engine"] == "workbench"]
-    for run in runs.itertuples():
-        case = {name: getattr(run, name) for name in ("model", "placement", "phase", "depth", "threads")}
-        tables.append(results.select(**case).against_peer().drop(columns=["case", "phase"]).assign(**case))
-    table = pd.concat(tables)
-    publish(table[[*case, *table.columns.drop(list(case))]], arguments.out / "speed.csv")
+        publish(ratios(results), arguments.out / "speed.csv")
     print(*results.notes, sep="\n")
 
 
