@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .benchmark import bench
     from .doctor import devices
     from .footprints import footprint
+    from .planning import Machine, Plan, calibrate, plan, predict
     from .results import Results, compare
     from .tracing import Trace, trace
 
@@ -34,13 +35,15 @@ if TYPE_CHECKING:
 _LAZY = {
     "bench": "benchmark", "footprint": "footprints", "Results": "results", "compare": "results",
     "Trace": "tracing", "trace": "tracing", "plots": "plots", "devices": "doctor",
+    **dict.fromkeys(("Machine", "Plan", "calibrate", "plan", "predict"), "planning"),
 }  # fmt: skip
 
 __all__ = [
-    "Activation", "ContextFullError", "Decoder", "DeviceUnavailableError", "Model", "ModelError",
-    "OutOfMemoryError", "Placement", "PlacementError", "Results", "Sampler", "Tensor", "Trace",
-    "UnsupportedError", "WorkbenchError", "WorkbenchWarning", "__version__", "bench", "compare", "devices",
-    "footprint", "load", "load_default", "load_ipython_extension", "ops", "plots", "profile", "trace",
+    "Activation", "ContextFullError", "Decoder", "DeviceUnavailableError", "Machine", "Model", "ModelError",
+    "OutOfMemoryError", "Placement", "PlacementError", "Plan", "Results", "Sampler", "Tensor", "Trace",
+    "UnsupportedError", "WorkbenchError", "WorkbenchWarning", "__version__", "bench", "calibrate", "compare",
+    "devices", "footprint", "load", "load_default", "load_ipython_extension", "ops", "plan", "plots", "predict",
+    "profile", "trace",
 ]  # fmt: skip
 
 

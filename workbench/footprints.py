@@ -1,21 +1,58 @@
 """`wb.footprint`: the memory that a placement needs, from the header alone."""
 
-from dataclasses import asdict
+import os
+import warnings
+from dataclasses import asdict, fields
 
 import pandas as pd
 
-from .errors import whole_number
+from .decoder.decoder import MAX_CONTEXT
+from .device_names import CPU
+from .display import printable
+from .errors import ModelError, UnsupportedError, WorkbenchWarning, whole_number
 from .placement import Placement
+from .planning.machine import OWN, Machine
+from .planning.memory import engine_buffers, runtime_buffer
+from .planning.metadata_sizes import sized_from_header
+from .planning.workload import check_engine
 from .program import build_program
-from .schedule import build_schedule
-from .sources import Source, load
+from .schedule import Buffer, build_schedule
+from .sources import Source
+from .sources.outline import outline
 
 
-def footprint(model: Source, placement: Placement | str = "gpu", context: int = 4096, batch: int = 512) -> pd.DataFrame:
-    """One row per buffer: device, kind, layer, name and bytes. Needs no GPU and reads no weights.
+def footprint(
+    model: Source,
+    placement: Placement | str = "gpu",
+    context: int = 4096,
+    batch: int = 512,
+    machine: Machine | str | os.PathLike[str] | None = None,
+    engine: str = OWN,
+) -> pd.DataFrame:
+    """One row per buffer: device, kind, layer, name and bytes. Needs no GPU, and reads or downloads no weights.
 
-    The CUDA context is not among them: its size depends on the card and the driver.
+    Scratch is that of `engine`, "workbench" or "llama.cpp". The CUDA context is that of `machine`; without one
+    its row says whose it is. A model that cannot be run is sized from its metadata; what stays unknown is in a
+    warning, and in `attrs["unknown"]`.
     """
-    sizes = whole_number("context", context), whole_number("batch", batch)
-    schedule = build_schedule(build_program(load(model)), Placement.parse(placement), *sizes, fused=True)
-    return pd.DataFrame(map(asdict, schedule.buffers())).astype({"layer": "Int64"})
+    context = whole_number("context", context, most=MAX_CONTEXT)
+    batch = min(whole_number("batch", batch), context)
+    where, engine = Placement.parse(placement), check_engine(engine)
+    profile = machine if machine is None or isinstance(machine, Machine) else Machine.load(machine)
+    loaded = outline(model)
+    unknown: list[str] = []
+    try:
+        program = build_program(loaded)
+    except (UnsupportedError, ModelError) as error:
+        if isinstance(error, ModelError) and not any(word in str(error) for word in (" is missing", " lacks ")):
+            raise  # it contradicts itself
+        buffers, unknown = sized_from_header(loaded, where, context, batch)
+        buffers += [runtime_buffer(gpu, engine, profile) for gpu in {buffer.device for buffer in buffers} - {CPU}]
+        message = f"sized from the header, as it cannot be run ({error}); {'; '.join(unknown)}"
+        warnings.warn(printable(message), WorkbenchWarning, stacklevel=2)
+    else:
+        buffers = engine_buffers(build_schedule(program, where, context, batch, fused=True), engine, profile)
+    table = pd.DataFrame(map(asdict, buffers), columns=[field.name for field in fields(Buffer)])
+    table = table.astype({"layer": "Int64", "bytes": "int64"})
+    table.attrs["unknown"] = unknown
+    return table

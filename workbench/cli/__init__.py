@@ -6,7 +6,7 @@ import warnings
 
 from ..errors import WorkbenchError
 from ..progress import notice
-from . import op_lab  # noqa: F401 (it adds its commands to the app)
+from . import op_lab, planning  # noqa: F401 (they add their commands to the app)
 from .commands import app
 
 ERROR_STATUS = 2  # 1 is `compare` finding a regression
@@ -19,6 +19,6 @@ def main() -> None:
         warnings.showwarning = lambda message, *_, **__: notice(f"warning: {message}")
         try:
             app(prog_name="workbench")
-        except WorkbenchError as error:
-            notice(f"error: {error}")
+        except (WorkbenchError, OSError, MemoryError) as error:
+            notice(f"error: {str(error) or 'out of memory'}")
             sys.exit(ERROR_STATUS)

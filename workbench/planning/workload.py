@@ -1,0 +1,70 @@
+"""What a plan is for: the work, the budgets and the engine."""
+
+from dataclasses import dataclass
+
+from ..decoder.decoder import MAX_CONTEXT
+from ..errors import ContextFullError, WorkbenchError, whole_number
+from .costs import Chunk, prefill_chunks
+from .machine import LLAMA_CPP, OWN
+
+OBJECTIVES = ("decode", "total")
+BOTH = "both"
+
+
+def check_engine(engine: str, allowed: tuple[str, ...] = (OWN, LLAMA_CPP)) -> str:
+    name = str(engine).lower()
+    if name not in allowed:
+        raise WorkbenchError(f"the engine must be one of {', '.join(allowed)}, not {engine!r}")
+    return name
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Caches are sized for `context` and hold `depth` tokens; then come `prompt` tokens, and a `reply`."""
+
+    context: int
+    depth: int
+    prompt: int
+    reply: int
+    objective: str
+
+    @classmethod
+    def checked(cls, context: int, depth: int | None, prompt: int | None, reply: int, objective: str) -> "Workload":
+        if objective not in OBJECTIVES:
+            raise WorkbenchError(f"the objective must be 'decode' or 'total', not {objective!r}")
+        context, is_total = whole_number("context", context, most=MAX_CONTEXT), objective == "total"
+        depth = (0 if is_total else context // 2) if depth is None else whole_number("depth", depth, least=0)
+        prompt = min(512, max(context // 2, 1)) if prompt is None else whole_number("prompt", prompt)
+        reply = whole_number("reply", reply, least=0)
+        needed = depth + prompt + reply if is_total else max(depth, prompt)
+        if needed > context:
+            what = "the depth, prompt and reply" if is_total else "the depth" if depth > prompt else "the prompt"
+            raise ContextFullError(f"{what} ({needed} tokens) cannot exceed the context of {context}")
+        return cls(context, depth, prompt, reply, objective)
+
+    @property
+    def decode_depth(self) -> int:
+        """For a total, the middle of the reply."""
+        return self.depth + (self.prompt + self.reply // 2) * (self.objective == "total")
+
+    @property
+    def prefill_depth(self) -> int:
+        return min(self.depth, self.context - self.prompt)
+
+    def decode(self) -> list[Chunk]:
+        return [Chunk(1, self.decode_depth)]
+
+    def prefill(self, batch: int) -> list[Chunk]:
+        return prefill_chunks(self.prompt, self.prefill_depth, batch)
+
+    def minimised(self, batch: int) -> list[Chunk]:
+        """The work whose time the objective is."""
+        if self.objective == "decode":
+            return self.decode()
+        return [*self.prefill(batch), Chunk(1, self.decode_depth, self.reply)]
+
+    def __str__(self) -> str:
+        where = f"at depth {self.depth:,} of a context of {self.context:,}"
+        if self.objective == "decode":
+            return f"decode {where}"
+        return f"a prompt of {self.prompt:,} and a reply of {self.reply:,} {where}"
