@@ -16,6 +16,8 @@ pip install --quiet --no-compile "workbench[lab] @ ${1:-file://$(echo "$scratch"
 
 workbench bench random:tiny --prompt 16 --tokens 8 --repeats 2 --out first >/dev/null
 grep -q ',ok,' first/runs.csv
+workbench plan random:llama-8b --vram 4GiB --machine h200 >plan.txt
+grep -q '^llama-server ' plan.txt
 
 workbench lab --no-browser --allow-root --ip=127.0.0.1 >lab.log 2>&1 &
 for _ in $(seq 120); do
@@ -25,4 +27,4 @@ done
 grep 'is running at' lab.log || { cat lab.log; exit 1; }
 diff <(cd "$checkout/notebooks" && ls -- *.ipynb) <(ls workbench-notebooks/notebooks)
 jupyter execute workbench-notebooks/notebooks/04_*.ipynb
-echo "The installed workbench runs bench and lab."
+echo "The installed workbench runs bench, plan and lab."

@@ -2,7 +2,10 @@
 
 import csv
 import re
+import shlex
+import subprocess
 from html.parser import HTMLParser
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
@@ -70,6 +73,17 @@ def test_in_results(hostile, tmp_path):
     ax.figure.canvas.draw()  # as mathematics, \bad would raise
     assert ax.get_yticklabels()[0].get_text().startswith("=1+1;@a <img")
     plt.close(ax.figure)
+
+
+def test_in_a_plan_and_its_command(hostile, tmp_path):
+    plan = wb.plan(
+        wb.load(rewrite(hostile, tmp_path / f"{HOSTILE.partition(chr(27))[0]}.gguf")), "2GiB", machine="h200"
+    )
+    assert_inert(plan)
+    printed = subprocess.check_output(["sh", "-c", "printf '%s\\0' " + plan.command()], cwd=tmp_path, text=True)
+    assert printed.split("\0")[:-1] == shlex.split(plan.command()) and Path(printed.split("\0")[2]).is_file()
+    assert not (tmp_path / "pwned").exists()
+    assert_inert(wb.plan(hostile, "2GiB", machine="h200"))
 
 
 def test_in_a_terminal(capsys):

@@ -117,6 +117,9 @@ def use(path, rng):
         repr(model), model._repr_html_(), model.fingerprint
         with suppress(wb.WorkbenchError):
             wb.footprint(model, pick(rng, ["gpu", "-ngl 1", "experts-cpu", "-ctk q8_0 -ctv q8_0"]), context=300)
+        if rng.random() < 0.1:
+            with suppress(wb.WorkbenchError):
+                repr(wb.plan(model, "2GiB", context=300, machine="h200"))
         with wb.Decoder(model, context=40, batch=8, threads=1, mode=pick(rng, ["replay", "eager"])) as decoder:
             decoder.prefill([1, 2, 3] * 7)
             decoder.restore(decoder.snapshot())

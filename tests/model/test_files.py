@@ -85,6 +85,7 @@ def test_a_file_that_is_downloaded_again_under_an_open_model_is_refused(whole, t
         ({"llama.attention.head_count": 0}, "head_count is 0"),
         ({"llama.embedding_length": 128}, "but the configuration implies"),
         ({"llama.block_count": 2**31}, "block_count is 2147483648"),
+        ({"llama.attention.key_length": 2**25, "llama.rope.dimension_count": None}, "key_length is 33554432"),
         ({"llama.block_count": 3}, "blk.2.attn_norm.weight is missing"),
         ({"tokenizer.ggml.tokens": ["a"], "tokenizer.ggml.eos_token_id": 1}, "eos_token_id is 1"),
     ],
