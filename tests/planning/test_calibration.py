@@ -56,7 +56,8 @@ def test_with_none_named_this_machine_is_calibrated_once(small_probes, no_gpu, c
     assert wb.plan(TINY, context=256).machine == first.machine and not capsys.readouterr().err
     out = tmp_path / "verified.csv"
     done = CliRunner().invoke(app, ["plan", TINY, "--context", "64", "--verify", "--out", str(out)])
-    assert "Fastest in decode: plan" in done.stdout and pd.read_csv(out)["tokens_per_s"][0] > 0
+    assert "\nMeasured on " in done.stdout and "Fastest in decode: plan" in done.stdout
+    assert pd.read_csv(out)["tokens_per_s"][0] > 0
     with pytest.raises(wb.DeviceUnavailableError, match="H100.*no GPU here"):
         wb.plan("random:llama-1b", "8GiB", machine="h100").verify()
     with pytest.raises(wb.WorkbenchError, match="has no GPU"):
@@ -116,6 +117,6 @@ def test_a_damaged_profile_names_the_file_and_the_cause(tmp_path, old, new, caus
 
 def test_the_commands_print_memory_and_flags():
     shown = CliRunner().invoke(app, ["inspect", "random:qwen3-0.6b", "--context", "40960"]).stdout
-    assert "4,480" in shown and "as large as on an H200" in shown
+    assert "\nMiB for gpu" in shown and "4,480" in shown and "as large as on an H200" in shown
     shown = CliRunner().invoke(app, ["plan", "random:llama-1b", "--vram", "1.5g", "--machine", "h100"]).stdout
     assert "predicted for workbench" in shown and "\nllama-server -m " in shown and "\nllama-bench -m " in shown

@@ -48,7 +48,10 @@ def inspect(
     sizes["total"] = sizes.sum(axis=1)
     if unknown := rows.attrs["unknown"]:
         sizes = sizes.assign(scratch="unknown").rename(columns={"total": "total known"})
-    print(printable(f"\nMiB for {where}, a context of {context:,} and a batch of {min(batch, context):,}, in {engine}"))
+    print(
+        "\n"
+        + printable(f"MiB for {where}, a context of {context:,} and a batch of {min(batch, context):,}, in {engine}")
+    )
     print(table_text(sizes.reset_index()))
     for note in [*rows["name"][rows["kind"] == "runtime"].map("runtime: {}".format), *unknown, *where.notes(loaded)]:
         print(printable(note))
@@ -127,7 +130,7 @@ def _print_verified(table: pd.DataFrame, budget: int) -> None:
         predicted_vram_mib=table["predicted_vram_bytes"] / MIB,
         vram_mib=table["vram_peak_bytes"].astype(float) / MIB,
     )
-    print(printable(f"\nMeasured on {table['measured_on'][0]}"), table_text(shown), sep="\n")
+    print("", printable(f"Measured on {table['measured_on'][0]}"), table_text(shown), sep="\n")
     for row in table.itertuples():
         if row.status != "ok":
             print(printable(f"{row.candidate}: {row.status}: {row.reason}"))

@@ -1,23 +1,24 @@
 """Says what would fit when nothing does."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count, takewhile
 
 from ..errors import UnsupportedError
 from ..schedule.schedule import CONTEXT_PADDING
 from ..units import GIB, MIB, ceil_div, format_size
+from .machine import OWN
 from .search import Search
 from .workload import Workload
 
-_UNLIMITED = 2**50
+_UNLIMITED, _FIRST_STEP = 2**50, 64 * MIB
 
 
 def what_would_fit(search: Search, vram: int, ram: int) -> str:
-    def least(fits: Callable[[int], object], low: int, high: int) -> int:
-        """To within a hundredth of the range."""
-        sizes = range(low, high + (step := max((high - low) // 100, MIB)), step)
-        return sizes[min(bisect_left(sizes, True, key=lambda size: bool(fits(size))), len(sizes) - 1)]
+    def enough(fits: Callable[[int], object], start: int, surely: int) -> str:
+        """From a size below which nothing can fit, in growing steps."""
+        sizes = takewhile(lambda size: size < surely, (start + _FIRST_STEP * 2**power for power in count()))
+        return _at_least(next(filter(fits, sizes), surely))
 
     def variant(context: int, kv_types: tuple[str, str]) -> Search:
         work = Workload.checked(context, 0, None, 0, "decode")
@@ -25,13 +26,13 @@ def what_would_fit(search: Search, vram: int, ram: int) -> str:
 
     # Where speed does not matter, memory alone decides, and one search serves every budget.
     quick, context = variant(search.work.context, search.kv_types), search.work.context
-    on_cpu = quick.cpu_alone()
-    most_ram = max(candidate.ram_bytes for candidate in quick.solved(vram, _UNLIMITED))
-    ways = [f"{_at_least(least(lambda size: quick.solved(vram, size), ram, most_ram))} of RAM"]
+    on_cpu, runtime = quick.cpu_alone(), search.machine.engines[OWN].runtime_bytes
+    room = max(vram - runtime, 0)
+    surely = quick.solved(vram, _UNLIMITED)[0].ram_bytes
+    ways = [f"{enough(lambda size: quick.solved(vram, size), max(on_cpu.ram_bytes - room, ram), surely)} of RAM"]
     if search.machine.gpu and (roomy := quick.solved(_UNLIMITED, ram)):
-        ways.append(
-            f"{_at_least(least(lambda size: quick.solved(size, ram), vram, roomy[0].vram_needed_bytes))} of VRAM"
-        )
+        start = max(on_cpu.ram_bytes - ram + runtime, vram)
+        ways.append(f"{enough(lambda size: quick.solved(size, ram), start, roomy[0].vram_needed_bytes)} of VRAM")
     shorter = context // 2
     if shorter >= CONTEXT_PADDING and variant(CONTEXT_PADDING, search.kv_types).solved(vram, ram):
         while shorter > CONTEXT_PADDING and not variant(shorter, search.kv_types).solved(vram, ram):

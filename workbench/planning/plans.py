@@ -219,6 +219,10 @@ class Plan:
         notes, search = [], self._search
         if self.machine.extrapolated:
             notes.append("These figures are extrapolated: no such machine was measured.")
+        if self.engine == BOTH and self.placement.rules:
+            notes.append(
+                "llama.cpp can run this plan, but may be faster with one made for it: use the engine llama.cpp."
+            )
         if self.engine == LLAMA_CPP and search.costs.engine != LLAMA_CPP:
             notes.append("This profile has no prices for llama.cpp, so ours stand in; calibrate with its llama-bench.")
         if (excess := self.predicted_ram_bytes - self.machine.cpu.memory_bytes) > 0:

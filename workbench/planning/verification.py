@@ -60,8 +60,9 @@ def verify(
     rounds, tokens = whole_number("rounds", rounds), min(whole_number("tokens", tokens), search.work.context)
     if search.machine.extrapolated:
         raise WorkbenchError("a plan for extrapolated hardware cannot be verified")
-    if (search.engine == LLAMA_CPP) != (llama_bench is not None):
-        raise WorkbenchError("a plan for llama.cpp, and no other, is verified with the path of its llama-bench")
+    if search.engine == LLAMA_CPP and llama_bench is None:
+        raise WorkbenchError("to verify a plan for llama.cpp, give the path of its llama-bench")
+    llama_bench = llama_bench if search.engine == LLAMA_CPP else None
     card = local_card()
     if card is None and any(candidate.vram_bytes for candidate in candidates):
         raise DeviceUnavailableError(
