@@ -8,4 +8,4 @@ dependencies:
   - make
   - pip
   - pip:
-      - -e .[cuda12,lab,dev]  # cuda12 is cupy-cuda12x[ctk]
+      - -e .[cuda12,dev]  # cuda12 is cupy-cuda12x[ctk]

@@ -12,7 +12,7 @@ export JUPYTER_CONFIG_DIR=$scratch/jupyter JUPYTER_DATA_DIR=$scratch/jupyter
 "${PYTHON:-python3}" -m venv env
 export PATH=$scratch/env/bin:$PATH
 [ $# -gt 0 ] || pip wheel --quiet --no-deps "$checkout"
-pip install --quiet --no-compile "workbench[lab] @ ${1:-file://$(echo "$scratch"/*.whl)}"
+pip install --quiet --no-compile "${1:-$(echo ./*.whl)}"
 
 workbench bench random:tiny --prompt 16 --tokens 8 --repeats 2 --out first >/dev/null
 grep -q ',ok,' first/runs.csv
