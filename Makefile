@@ -39,6 +39,7 @@ gpu-check: $(READY)
 	$(PY) -m benchmarks.speed $(RESULTS) --llama-bench $(LLAMA_BENCH)
 	$(PY) -m benchmarks.weight_types $(RESULTS) cpu --llama-bench $(LLAMA_BENCH)
 	$(PY) -m benchmarks.weight_types $(RESULTS) gpu
+	$(PY) -m benchmarks.planner $(RESULTS) --llama-bench $(LLAMA_BENCH)
 	$(PY) -m benchmarks.op_lab $(RESULTS)/ops
 	for script in accuracy depth resources examples; do $(PY) -m benchmarks.$$script $(RESULTS) || exit; done
 
