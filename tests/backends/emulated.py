@@ -169,7 +169,14 @@ class EmulatedQueue(Queue):
         calls = [(call.kernel, block.address) for call, block in zip(work, blocks, strict=True)]
         blocks.append(self._memory.copy_of(np.array(calls, np.int64)))  # as Call in pool.c
         stamp = -1 if first_stamp is None else first_stamp
-        return lambda: self._server.call("pool_run", self._pool, blocks[-1].address, len(work), stamp)
+
+        def run():
+            while ctypes.c_int(
+                int(self._server.call("pool_run", self._pool, blocks[-1].address, len(work), stamp))
+            ).value:
+                pass  # it has paused
+
+        return run
 
     def begin(self, position, stamp_base):
         self._server.call("pool_begin", self._pool, position, self._stamps.address + 8 * stamp_base)

@@ -1,8 +1,18 @@
+import ctypes
+from contextlib import closing
+
+import numpy as np
 import pytest
 
 import workbench as wb
+from workbench.backends import get_backend
+from workbench.backends.args import C
+from workbench.backends.base import Call
 from workbench.backends.cpu.backend import CpuBackend
 from workbench.backends.cpu.topology import default_threads
+from workbench.backends.native import PAUSED
+
+from ..support import TINY_MOE
 
 
 def machine(root, files):
@@ -41,3 +51,36 @@ def test_without_a_compiler_the_message_says_what_to_install(tmp_path, monkeypat
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(wb.WorkbenchError, match="C compiler.*build-essential"):
         CpuBackend("cpu")
+
+
+@pytest.fixture
+def pausing_after_every_op():
+    pause_ns = ctypes.c_int64.in_dll(get_backend("cpu").library, "pause_ns")
+    usual, pause_ns.value = pause_ns.value, 0
+    yield
+    pause_ns.value = usual
+
+
+def test_a_long_batch_returns_to_python_and_goes_on(pausing_after_every_op):
+    made = []
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambda worker, number: made.append(number))
+    address = ctypes.cast(function, ctypes.c_void_p)
+    with closing(get_backend("cpu").open_queue(2)) as queue:
+        batch = queue.prepare([Call(C.KERNEL_OTHER, C.OtherArgs(address, n)) for n in (1, 2, 3)], None, True)
+        assert batch.function(*map(ctypes.c_void_p, batch.args)) == PAUSED and made == [1, 1]
+        queue.begin(0, 0)  # as after a Ctrl-C
+        batch()
+    assert made == [1, 1, 1, 1, 2, 2, 3, 3]
+
+
+def test_pauses_change_neither_logits_nor_the_profiles_rows(request):
+    def run():
+        with wb.Decoder(TINY_MOE, context=64, threads=3) as decoder, wb.profile.record() as profile:
+            logits = [decoder.step(token) for token in range(30)]
+        assert (profile.ops()["total_us"] >= 0).all()
+        return np.stack(logits), profile.records()["name"].value_counts().to_dict()
+
+    logits, rows = run()
+    request.getfixturevalue("pausing_after_every_op")
+    paused_logits, paused_rows = run()
+    assert np.array_equal(paused_logits, logits) and paused_rows == rows

@@ -60,7 +60,7 @@ def output(nvrtc, program, what):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_compile(nvrtc, family, arch):
     program, specs = ctypes.c_void_p(), FAMILIES[family]
-    if family == "matmul":  # the slowest to compile; matvec already takes every decoder to every GPU
+    if family == "matmul" or (family == "matvec" and arch != "sm_61"):  # slow, so the types take turns
         specs = specs[ARCHS.index(arch) : len(WEIGHT_TYPES) : len(ARCHS)] + specs[len(WEIGHT_TYPES) :]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), sources.source(*specs).encode(), b"kernels.cu", 0, None, None)
     options = [option.encode() for option in (*sources.OPTIONS, f"-arch={arch}")]

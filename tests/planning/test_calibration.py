@@ -115,6 +115,20 @@ def test_a_damaged_profile_names_the_file_and_the_cause(tmp_path, old, new, caus
         wb.Machine.load(tmp_path / "m.json")
 
 
+def test_calibrate_does_not_write_over_a_file(tmp_path):
+    (tmp_path / "mine.json").write_text("mine")
+    refused = CliRunner().invoke(app, ["calibrate", "--out", str(tmp_path / "mine.json")])
+    assert "exists" in str(refused.exception) and (tmp_path / "mine.json").read_text() == "mine"
+
+
+def test_a_size_may_be_written_as_a_float(tmp_path):
+    stored = json.loads((SHIPPED / "h100.json").read_text())
+    stored["cpu"]["memory_bytes"] = 1e6
+    (tmp_path / "m.json").write_text(json.dumps(stored))
+    with pytest.raises(wb.WorkbenchError, match="RAM"):
+        wb.plan(TINY, vram="1MiB", context=256, machine=tmp_path / "m.json")
+
+
 def test_the_commands_print_memory_and_flags():
     shown = CliRunner().invoke(app, ["inspect", "random:qwen3-0.6b", "--context", "40960"]).stdout
     assert "\nMiB for gpu" in shown and "4,480" in shown and "as large as on an H200" in shown

@@ -12,6 +12,7 @@ _LINK = np.dtype(
     [("function", "u8"), ("args", "u8", 6), ("range", "u8"), ("start", "i8"), ("end", "i8"), ("status", "i4")],
     align=True,
 )  # as in chain.c
+PAUSED = -1  # as in pool.h: the call is to be made again, once Python has had the chance to see a Ctrl-C
 
 
 class NativeCall:
@@ -25,8 +26,9 @@ class NativeCall:
         self._wrapped = [ctypes.c_void_p(arg) for arg in args]
 
     def __call__(self) -> None:
-        if status := self.function(*self._wrapped):
-            raise RuntimeError(self.explain(status))
+        while status := self.function(*self._wrapped):
+            if status != PAUSED:
+                raise RuntimeError(self.explain(status))
 
 
 def address_of(function: Any) -> int:
@@ -51,8 +53,10 @@ class Chain:
         self._times = self._links.view(np.int64).reshape(len(calls), -1)[:, 8:10]
 
     def __call__(self) -> None:
-        if (failed := self._run(*self._arguments)) >= 0:
-            raise RuntimeError(self._calls[failed][0].explain(int(self._links[failed]["status"])))
+        at = status = 0
+        while (at := self._run(*self._arguments, at, status == PAUSED)) < len(self._calls):
+            if (status := int(self._links[at]["status"])) not in (0, PAUSED):
+                raise RuntimeError(self._calls[at][0].explain(status))
 
     def times(self) -> np.ndarray:
         """Each call's start and end in the last run."""

@@ -57,3 +57,9 @@ def counts(**options: str | None) -> dict[str, Any]:
 
 def load_models(sources: list[str] | None) -> list[Model]:
     return [load(source) for source in sources] if sources else [load_default()]
+
+
+def check_new(out: Path | None) -> None:
+    """Refuse, before any work is done, to write over a file."""
+    if out and out.expanduser().exists():
+        raise WorkbenchError(f"{out} exists; name a new file")

@@ -61,12 +61,13 @@ def inspect(
 
 @app.command()
 def calibrate(
-    out: Annotated[Path | None, Option(metavar="FILE", help="By default the cache, where plan finds it.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="A new file. By default plan's, in the cache.")] = None,
     llama_bench: LlamaBench = None,
 ) -> None:
     """Measure this machine for the planner, in about a minute."""
     from ..planning.local import profile_path
 
+    o.check_new(out)
     paths = [out] if out else dict.fromkeys([profile_path(), profile_path(llama_bench)])
     machine = wb.calibrate(llama_bench)
     print(machine)
@@ -103,8 +104,7 @@ def plan(
     out: Annotated[Path | None, Option(metavar="FILE", help="A new CSV file for the table of candidates.")] = None,
 ) -> None:
     """Find the fastest placement for a VRAM budget, and print it as llama.cpp's flags."""
-    if out and out.expanduser().exists():
-        raise wb.WorkbenchError(f"{out} exists; name a new file")
+    o.check_new(out)
     found = wb.plan(
         model, vram, context, depth, machine, ram=ram, objective=objective, prompt=prompt, reply=reply, kv_type=kv_type,
         batch=batch, threads=threads, engine=engine, llama_bench=llama_bench, gpu_bandwidth=gpu_bandwidth,

@@ -186,11 +186,13 @@ def _is_number(value: Any, may_be_zero: bool = False) -> bool:
 def _record(kind: type, stored: dict[str, Any]) -> Any:
     """Keys that a later release has added are passed over."""
     values = {item.name: stored[item.name] for item in fields(kind)}
-    for item, value in zip(fields(kind), values.values(), strict=True):
+    for item, value in zip(fields(kind), list(values.values()), strict=True):
         is_table, may_be_zero = item.type == "Table", item.name in ("us", "runtime_bytes")
         numbers = value.values() if is_table and isinstance(value, dict) else [None if is_table else value]
         if not (isinstance(value, str) if item.type == "str" else all(_is_number(n, may_be_zero) for n in numbers)):
             raise ValueError(f"{item.name} holds an impossible value")
+        if item.type == "int":
+            values[item.name] = int(value)
     return kind(**values)
 
 

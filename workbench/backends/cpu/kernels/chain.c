@@ -15,16 +15,22 @@ typedef struct {
     int status;
 } Link;
 
-/* Returns the index of the link that failed, or -1. */
-EXPORT int run_chain(Link *links, int count, int (*push)(const void *), int (*pop)(void)) {
-    for (Link *link = links; link < links + count; link++) {
+/* Starts at link `first`, which `resumes` if it has paused. Returns the link that failed or paused or is due
+ * after a pause, and at the end `count`. */
+EXPORT int run_chain(Link *links, int count, int (*push)(const void *), int (*pop)(void), int first, int resumes) {
+    int64_t deadline = clock_ns() + pause_ns;
+    for (Link *link = links + first; link < links + count; link++, resumes = 0) {
         const intptr_t *a = link->args;
         if (link->range) push(link->range);
-        link->start = clock_ns();
+        if (!resumes) link->start = clock_ns();
         link->status = link->function(a[0], a[1], a[2], a[3], a[4], a[5]);
         link->end = clock_ns();
         if (link->range) pop();
         if (link->status) return link - links;
+        if (link->end >= deadline && link + 1 < links + count) {
+            link[1].status = 0;
+            return link + 1 - links;
+        }
     }
-    return -1;
+    return count;
 }

@@ -35,6 +35,9 @@ struct Pool {
     int stopping;
     const Call *calls;
     int call_count, position;
+    int calls_done; /* of a run that has paused */
+    /* The barrier after which all leave the run. Phases alternate, since a slow worker may still read the last. */
+    atomic_uint pause_phase[2];
     int64_t *stamps, *stamp_base;
     Counter *taken; /* [2][count] tasks taken from each share; phases alternate between the two */
     Worker *workers;
@@ -48,6 +51,8 @@ EXPORT int64_t clock_ns(void) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
+
+int64_t pause_ns = 200000000;
 
 EXPORT const char *instruction_set(void) { return INSTRUCTION_SET; }
 
@@ -112,11 +117,13 @@ int next_task(Worker *w, int total) {
 
 static void run_other(Worker *w, const OtherArgs *a) { ((void (*)(Worker *, const void *))a->function)(w, a->args); }
 
-static void run_calls(Worker *w) {
+/* Returns how many calls were made. */
+static int run_calls(Worker *w) {
     /* Copied, because the caller may post the next run while a worker is still leaving this one. */
     const Call *calls = w->pool->calls;
     int count = w->pool->call_count;
     int64_t *stamps = w->index == 0 ? w->pool->stamps : NULL;
+    int64_t deadline = w->index == 0 ? clock_ns() + pause_ns : 0;
     w->position = w->pool->position;
     for (int n = 0; n < count; n++) {
         if (stamps) stamps[2 * n] = clock_ns();
@@ -136,9 +143,12 @@ static void run_calls(Worker *w) {
         case KERNEL_DELTA_RULE: delta_rule(w, calls[n].args); break;
         case KERNEL_OTHER: run_other(w, calls[n].args); break;
         }
+        if (w->index == 0 && clock_ns() >= deadline) atomic_store(&w->pool->pause_phase[(w->phase + 1) % 2], w->phase + 1);
         barrier(w);
         if (stamps) stamps[2 * n + 1] = clock_ns();
+        if (atomic_load_explicit(&w->pool->pause_phase[w->phase % 2], memory_order_relaxed) == w->phase) return n + 1;
     }
+    return count;
 }
 
 static void *work(void *worker) {
@@ -154,11 +164,13 @@ static void *work(void *worker) {
 EXPORT void pool_begin(Pool *pool, int position, int64_t *stamp_base) {
     pool->position = position;
     pool->stamp_base = stamp_base;
+    pool->calls_done = 0;
 }
 
 /* `count` is at least 1. Unless `first_stamp` is -1, each call's start and end are stamped from there on. */
 EXPORT int pool_run(Pool *pool, const Call *calls, int count, int first_stamp) {
-    int64_t *stamps = first_stamp < 0 ? NULL : pool->stamp_base + first_stamp;
+    int done = pool->calls_done < count ? pool->calls_done : 0;
+    int64_t *stamps = first_stamp < 0 ? NULL : pool->stamp_base + first_stamp + 2 * done;
     int64_t started = stamps ? clock_ns() : 0;
     /* Waking the workers for one embedding row would cost more than the row. */
     const GatherArgs *rows = count == 1 && calls->kernel == KERNEL_GATHER ? calls->args : NULL;
@@ -166,14 +178,14 @@ EXPORT int pool_run(Pool *pool, const Call *calls, int count, int first_stamp) {
         gather(&(Worker){.count = 1}, rows);
         if (stamps) stamps[1] = clock_ns();
     } else {
-        pool->calls = calls;
-        pool->call_count = count;
+        pool->calls = calls + done;
+        pool->call_count = count - done;
         pool->stamps = stamps;
         advance(pool, &pool->runs);
-        run_calls(&pool->workers[0]);
+        pool->calls_done = (done + run_calls(&pool->workers[0])) % count;
     }
     if (stamps) stamps[0] = started; /* waking a sleeper takes microseconds, which belong to the first call */
-    return 0;
+    return pool->calls_done ? PAUSED : 0;
 }
 
 /* One call inside an NVTX range, given by its attributes and NVTX's push and pop. */

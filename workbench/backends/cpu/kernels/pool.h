@@ -22,6 +22,11 @@ typedef struct {
 
 EXPORT int64_t clock_ns(void);
 
+/* Work that has gone on for `pause_ns` returns PAUSED, so that Python can see a Ctrl-C, and goes on when it
+ * is called again. */
+#define PAUSED (-1)
+EXPORT extern int64_t pause_ns;
+
 void barrier(Worker *w);
 
 /* The next of `total` tasks, or -1. A worker goes through its own contiguous share first, which keeps
