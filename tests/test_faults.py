@@ -1,4 +1,4 @@
-"""What a long session meets: Ctrl-C, a full GPU, many decoders, threads, forks and killed neighbours."""
+"""What a long-lived notebook meets: Ctrl-C, a full GPU, many decoders, threads, forks and killed neighbours."""
 
 import gc
 import itertools

@@ -263,4 +263,4 @@ def _part(kind: str, name: str, layer: int | None, device: str) -> str:
         return (
             "embedding" if is_table else "head" if name.startswith(("output", "token_embd", "per_layer")) else "other"
         )
-    return "experts" if "_exps" in name else "FFN" if _MATRIX.search(name) else "attention"
+    return "experts" if "_exps" in name or "exp_probs_b" in name else "FFN" if _MATRIX.search(name) else "attention"
