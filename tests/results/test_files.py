@@ -81,6 +81,7 @@ def test_text_from_a_model_is_no_formula_and_comes_back_whole(tmp_path):
     results.runs, results.ops = results.runs.assign(**hostile), results.ops.assign(dtype="\t=1", role="#NAME?")
     results.save(tmp_path)
     assert list(pd.read_csv(tmp_path / "runs.csv")["model"]) == ["'=cmd|x"] * 2
+    assert list(pd.read_csv(tmp_path / "runs.csv")["placement"]) == ["-ngl 3"] * 2
     assert_no_formula(tmp_path)
     assert wb.Results.load(tmp_path).runs[[*hostile]].values.tolist() == results.runs[[*hostile]].values.tolist()
 

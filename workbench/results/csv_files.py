@@ -7,6 +7,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +16,37 @@ import pandas as pd
 from ..errors import WorkbenchError, WorkbenchWarning
 from ..storage import replacing
 
-# An apostrophe in front keeps a spreadsheet from running text as a formula, be it a model's or "-ngl 16".
+# An apostrophe in front keeps a spreadsheet from running text as a formula.
 # Where the list separator is a semicolon, a cell starts after each of those too.
 _RISKY = r"(?='*\s*[=+\-@])"
 _TO_GUARD, _GUARDED = re.compile(f"(^|;){_RISKY}"), re.compile(f"(^|;)'{_RISKY}")
+# A placement is the user's own text, and scripts select rows by it, so its first flag stays as it is.
+_OWN_FLAGS, _FLAG = ("placement", "flags"), re.compile(r"^'(?=--?[a-z][a-z-]*([ =]|$))")
 _ROUNDED = re.compile(r"\d[.,]?(\d*)E\+(\d+)")  # as a spreadsheet shows a long number
 _LINES_BEFORE_HEADER = 50
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 def table_bytes(frame: pd.DataFrame, header: bool = True) -> bytes:
-    def guard(cell: Any) -> Any:
-        return _TO_GUARD.sub(r"\1'", cell) if isinstance(cell, str) else cell
+    def guard(cell: Any, column: str) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        guarded = _TO_GUARD.sub(r"\1'", cell)
+        return _FLAG.sub("", guarded) if column in _OWN_FLAGS else guarded
 
-    texts = {name: frame[name].map(guard) for name in frame if not pd.api.types.is_numeric_dtype(frame[name])}
+    texts = {
+        name: frame[name].map(partial(guard, column=name))
+        for name in frame
+        if not pd.api.types.is_numeric_dtype(frame[name])
+    }
     # With both characters as the line ending, a cell holding either is quoted.
     text = frame.assign(**texts).to_csv(index=False, header=header, lineterminator="\r\n")
     return text.encode(errors="backslashreplace")
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(table_bytes(frame))
+    with replacing(path) as unfinished:
+        unfinished.write_bytes(table_bytes(frame))
 
 
 def read_text(path: Path) -> str:
@@ -112,7 +122,7 @@ def _unguarded(cell: str) -> str:
 
 def _parse(name: str, kind: type | None, cell: str, decimal_comma: bool) -> Any:
     if kind is str:
-        if name in ("placement", "flags") and re.fullmatch(r"#[A-Z]+[?!]|Err:\d+", cell.strip()):
+        if name in _OWN_FLAGS and re.fullmatch(r"#[A-Z]+[?!]|Err:\d+", cell.strip()):
             raise ValueError(f"{name} is {cell}: a spreadsheet took it for a formula; import that column as text")
         cell = _unguarded(cell)
         return cell if name == "text" else cell.strip().removeprefix("=" * (name == "placement"))
