@@ -196,3 +196,12 @@ def test_text_from_a_file_stays_inert(tmp_path):
 def test_a_bad_argument_names_the_cause(options, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
         plan(TINY, **options)
+
+
+def test_offload_is_given_up_where_its_room_costs_more_than_it_saves(tmp_path):
+    shape = replace(SHAPES["deepseek-v3"], blocks=6, vocab_size=16_000)
+    model = wb.load(write_outline(tmp_path / "large-experts", "large-experts", shape, "Q4_K_M"))
+    sizes = {"vram": "16GiB", "ram": "512GiB", "batch": 4096, "prompt": 4096, "engine": "workbench"}
+    short, long = (plan(model, reply=reply, **sizes) for reply in (1, 100_000))
+    assert short.placement.offload_batch and long.placement.offload_batch is None
+    assert long.candidates["predicted_tokens_per_s"][0] > 1.1 * short.candidates["predicted_tokens_per_s"][0]

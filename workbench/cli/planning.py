@@ -88,7 +88,7 @@ def plan(
         str, Option(metavar="O", help="decode (speed), or total (time of prompt + reply).")
     ] = "decode",
     prompt: Annotated[int | None, Option(metavar="N", help="Tokens to prefill. By default 512.")] = None,
-    reply: Annotated[int, Option("--reply", "--tokens", metavar="N", help="Tokens to decode, for total.")] = 256,
+    reply: Annotated[int, Option("--reply", "--tokens", metavar="N", help="Tokens to decode after the prompt.")] = 256,
     kv_type: Annotated[str, Option(metavar="T", help="f16 or q8_0; or K/V, such as q8_0/f16.")] = "f16",
     batch: Annotated[int | None, Option(metavar="N", help="Prefill chunk. Chosen unless given.")] = None,
     threads: Annotated[int | None, Option(metavar="N", help="CPU threads. Chosen unless given.")] = None,

@@ -164,6 +164,8 @@ class Search:
                         to_beat = min(to_beat, solution[1])
             if found:
                 break
+        if found and self.work.objective == "decode":
+            found += self._better_without_offload(self.ranked(found)[0], vram, ram)
         if self.machine.gpu and not self.fixed_batch:
             found += self._whole_with_less_batch(vram, ram)
         found = self.ranked(found)
@@ -186,6 +188,18 @@ class Search:
             leader = min(alike, key=lambda candidate: sum(candidate.prefill_us.values()))
             ranked.sort(key=lambda candidate: candidate is not leader)
         return ranked
+
+    def _better_without_offload(self, best: Candidate, vram: int, ram: int) -> list[Candidate]:
+        """Room for streaming large experts can cost the reply more time than it saves the prompt."""
+
+        def total_us(candidate: Candidate) -> float:
+            return sum(candidate.prefill_us.values()) + self.work.reply * candidate.objective_us
+
+        if best.placement.offload_batch is None:
+            return []
+        base = replace(self.base, offload_batch=None, kv_on_cpu=best.placement.kv_on_cpu)
+        solution = self._solve(base, self.batch, vram, ram, math.inf)
+        return [solution[0]] if solution and total_us(solution[0]) < total_us(best) else []
 
     def _whole_with_less_batch(self, vram: int, ram: int) -> list[Candidate]:
         """If only that lets the GPU hold everything, even prefill gains."""
