@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 import workbench as wb
 from workbench.cli import app
 from workbench.opset.weight_types import WEIGHT_TYPES
+from workbench.planning import local
 from workbench.planning.calibration import fit_prices
 from workbench.planning.llama_bench import run_llama_bench
 from workbench.planning.machine import SHIPPED, shipped_machines
@@ -113,6 +115,20 @@ def test_a_damaged_profile_names_the_file_and_the_cause(tmp_path, old, new, caus
     (tmp_path / "m.json").write_text((SHIPPED / "h100.json").read_text().replace(old, new))
     with pytest.raises(wb.WorkbenchError, match=f"m.json.*{cause}"):
         wb.Machine.load(tmp_path / "m.json")
+
+
+def test_a_damaged_cached_profile_is_measured_again_in_another_process(tmp_path, monkeypatch):
+    def run_here(command, **options):
+        return subprocess.CompletedProcess(command, CliRunner().invoke(app, command[3:]).exit_code, "", "")
+
+    measured = wb.Machine.load("h100")
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
+    monkeypatch.setattr("workbench.planning.local.local_card", lambda: local.Card("card", 2**30, is_untouched=True))
+    monkeypatch.setattr("workbench.planning.local.subprocess.run", run_here)
+    monkeypatch.setattr(wb, "calibrate", lambda llama_bench: measured, raising=False)
+    local.profile_path().parent.mkdir()
+    local.profile_path().write_text("{")
+    assert local.local_machine() == measured
 
 
 def test_calibrate_does_not_write_over_a_file(tmp_path):

@@ -66,6 +66,7 @@ def local_machine(llama_bench: Program = None) -> Machine:
     notice("This machine has no profile yet, so it is measured now, once. That takes about a minute.")
     card = local_card()
     if card and card.is_untouched:
+        path.unlink(missing_ok=True)  # it cannot be read, and the command writes over nothing
         command = [sys.executable, "-m", "workbench", "calibrate", "--out", str(path)]
         command += [] if llama_bench is None else ["--llama-bench", os.fspath(llama_bench)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
