@@ -53,6 +53,7 @@ def test_yarn_keeps_fast_pairs_and_slows_slow_ones(changed):
         ({"llama.block_count": None}, {}, "lacks llama.block_count"),
         ({"llama.block_count": "two"}, {}, "must be a whole number"),
         ({"llama.feed_forward_length": 256}, {}, "ffn_gate.weight has shape"),
+        ({}, {"rope_freqs.weight": wb.Tensor.from_array(np.zeros(8))}, "only positive numbers"),
         ({}, {"blk.1.attn_v.weight": None}, "blk.1.attn_v.weight is missing"),
         ({}, {"blk.0.attn_sinks.weight": wb.Tensor.from_array(np.ones(6))}, "attn_sinks.weight belongs to a variant"),
         ({}, {"blk.0.attn_v.weight": wb.Tensor("v", "I16", (32, 96), np.zeros(6144, np.uint8))}, "type I16"),

@@ -19,8 +19,10 @@ def rotation(
     pairs = rope.dims // 2
     frequencies = rope.base ** -(np.arange(pairs) / pairs)
     magnitude = rope.attention_factor
-    if own and (divisors := b.optional_vector("rope_freqs.weight", pairs)):
-        frequencies /= np.maximum(divisors.dequantize(), 1e-30)
+    if own and (stored := b.optional_vector("rope_freqs.weight", pairs)):
+        if not ((divisors := stored.dequantize()) > 0).all():
+            raise b.metadata.error("tensor rope_freqs.weight must hold only positive numbers")
+        frequencies /= divisors
     if rope.scaling == "linear":
         frequencies /= rope.factor
     elif rope.scaling == "yarn":
