@@ -17,7 +17,8 @@ from ..schedule import Buffer, Schedule, build_schedule
 from ..units import GIB, MIB
 from .costs import Chunk, CostModel
 from .machine import LLAMA_CPP, OWN, Machine, Table, fastest_threads
-from .memory import MARGIN, ScratchNeeds, engine_buffers, runtime_buffer, total_bytes
+from .memory import MARGIN, engine_buffers, runtime_buffer, streaming_bytes, total_bytes
+from .peer_memory import PeerNeeds
 from .solver import FREE, HOST, Item, Solver
 from .stages import cut_stages, price_stages, to_placement, with_caches
 from .workload import BOTH, Workload
@@ -239,11 +240,15 @@ class Search:
     def _scratch(self, batch: int, offload: int | None) -> list[tuple[int, int]]:
         """For each stage on either device, the VRAM beyond weights and caches that it makes an engine hold."""
         if (batch, offload) not in self._needs:
-            needs = ScratchNeeds(self._all_on_gpu, batch, offload is not None)
+            peer = PeerNeeds(self._all_on_gpu, batch, offload is not None)
             fixed = {e: MARGIN[e] + runtime_buffer(FIRST_GPU, e, self.machine).bytes for e in (OWN, LLAMA_CPP)}
             fixed[OWN] += self._own_scratch * batch // self.batch
-            fixed[LLAMA_CPP] += needs.pool
-            asks = [(fixed[e], needs.own if e == OWN else needs.llama_cpp) for e in self.engines]
+            fixed[LLAMA_CPP] += sum(peer.fixed.values())
+
+            def own(op: Op, on_gpu: bool) -> int:
+                return 0 if on_gpu or offload is None else streaming_bytes(op)
+
+            asks = [(fixed[e], own if e == OWN else peer.of_op) for e in self.engines]
 
             def need(ops: list[Op], on_gpu: bool) -> int:
                 return max(nbytes + ask(op, on_gpu) for nbytes, ask in asks for op in ops)
