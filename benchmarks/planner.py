@@ -11,23 +11,23 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import pandas as pd
 
 import workbench as wb
 from workbench.planning.peer_calibration import calibrate_peer
 from workbench.results.formatting import table_text
 from workbench.sources.outline import write_outline
 from workbench.sources.shapes import Shape
-from workbench.units import GIB, MIB
 
 from .common import LLAMA_8B, QWEN_30B, parser
-from .planner_against_fit import PROMPT, compare_with_fit, summarize_fit
+from .planner_against_fit import compare_with_fit, summarize_fit
+from .planner_buffers import check_buffers, summarize_buffers
+from .planner_predictions import check_predictions, summarize_predictions
 from .planner_rows import Rows
 
 BUDGETS_GIB = {LLAMA_8B: (2.5, 3.5, 4.5), QWEN_30B: (5, 10, 15)}
 DEPTHS = (0, 4096)
 QWEN_235B = Shape("qwen3moe", 94, 4096, 1536, 64, 4, 128, 151936, 40960, 1e6, experts=128, experts_used=8)
-STEPS = ("calibrate", "solver", "predictions", "fit", "summary")
+STEPS = ("buffers", "calibrate", "solver", "predictions", "fit", "summary")
 
 
 def calibrate(out: Path, llama_bench: str | None) -> None:
@@ -57,62 +57,37 @@ def time_solver(out: Path, machine: wb.Machine) -> None:
                 rows.add([{"step": step, "seconds": time.perf_counter() - started}])
 
 
-def check_predictions(out: Path, machine: wb.Machine, budgets: dict[str, tuple[float, ...]], rounds: int) -> None:
-    rows = Rows(out / "predictions.csv")
-    for source, sizes in budgets.items():
-        model = wb.load(source)
-        for budget, depth in ((int(size * GIB), depth) for size in sizes for depth in DEPTHS):
-            cell = {"model": model.name, "vram_budget_bytes": budget, "depth": depth}
-            if not rows.holds(**cell):
-                plan = wb.plan(model, budget, depth + PROMPT, depth, machine, prompt=PROMPT, engine="workbench")
-                table = plan.verify(rounds, tokens=16, prefill=depth == 0, progress=False).assign(**cell)
-                rows.add(table[[*cell, *table.columns.drop(list(cell))]].to_dict("records"))
-
-
-def summarize_predictions(table: pd.DataFrame) -> pd.Series:
-    cell = ["model", "vram_budget_bytes", "depth"]
-    plans = table[table["candidate"] == "plan"].set_index(cell)
-    once = table[table["status"] == "ok"].drop_duplicates([*cell, "tokens_per_s"])  # one run can have two names
-    off = (once["predicted_vram_bytes"] - once["vram_peak_bytes"]).abs()
-    prefill = 100 * (once["predicted_prefill_tokens_per_s"] / once["prefill_tokens_per_s"] - 1).abs()
-    errors = once["error_pct"].abs()
-    behind = 100 * (1 - plans["tokens_per_s"] / table.groupby(cell)["tokens_per_s"].max())
-    return pd.Series({
-        "runs": len(once), "distinct placements": len(once.drop_duplicates(["model", "placement"])),
-        "failed": (table["status"] != "ok").sum(),
-        "decode error, median %": errors.median(), "decode error, worst %": errors.max(),
-        "prefill error, median %": prefill.median(), "prefill error, worst %": prefill.max(),
-        "VRAM error, worst MiB": off.max() / MIB, "VRAM error, worst %": (100 * off / once["vram_peak_bytes"]).max(),
-        "over budget": (once["vram_peak_bytes"] > once["vram_budget_bytes"]).sum(),
-        "plan behind the best, worst %": behind.max(),
-    })  # fmt: skip
-
-
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--llama-bench", help="built with CUDA, with llama-fit-params beside it")
     options.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
-    options.add_argument("--rounds", type=int, default=3)
+    options.add_argument("--rounds", type=int, default=10, help="turns that each placement takes")
     options.add_argument("--budgets", nargs="+", metavar="MODEL=GIB,...", help="in place of the usual models")
     arguments = options.parse_args()
     out, steps = arguments.out / "planner", arguments.steps
     given = (text.rpartition("=") for text in arguments.budgets or ())
     budgets = {model: tuple(map(float, sizes.split(","))) for model, _, sizes in given} or BUDGETS_GIB
+    if "buffers" in steps and arguments.llama_bench:
+        check_buffers(out, arguments.llama_bench)
+    if steps == ["buffers"]:  # it needs no profile
+        return
     if "calibrate" in steps:
         calibrate(out, arguments.llama_bench)
     machine = wb.Machine.load(out / "machine.json")
     if "solver" in steps:
         time_solver(out, machine)
     if "predictions" in steps:
-        check_predictions(out, machine, budgets, arguments.rounds)
+        check_predictions(out, machine, budgets, DEPTHS, arguments.rounds)
     if "fit" in steps and arguments.llama_bench:
         compare_with_fit(out, machine, arguments.llama_bench, budgets, DEPTHS, arguments.rounds)
     if "summary" in steps:
         print(table_text(Rows(out / "timings.csv").table))
+        if len(table := Rows(out / "buffers.csv").table):
+            print(summarize_buffers(table).to_string())
         if len(table := Rows(out / "predictions.csv").table):
             print(summarize_predictions(table).round(1).to_string())
-        if len(table := Rows(out / "against_fit.csv").table):
-            print(table_text(summarize_fit(table)))
+        if len(table := Rows(out / "against_fit_turns.csv").table):
+            print(table_text(summarize_fit(Rows(out / "against_fit.csv").table, table)))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,13 @@
-"""The planner's flags against llama.cpp's --fit, both run by llama-bench.
+"""The planner's flags against llama.cpp's --fit at equal measured VRAM, both run by llama-bench.
 
---fit goes first, and the VRAM that it is measured to hold becomes the planner's budget. Both get the
-thread count that the planner chooses, so that only the placement differs.
+Each keeps a reserve of its own, so neither is given the other's budget. --fit goes first. The planner's budget
+is what it reckons --fit's placement to need, and is lowered until its plan is measured to hold no more VRAM.
+Both get the thread count that the planner chooses, so that only the placement differs.
 """
 
 import shlex
 import subprocess
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -20,52 +19,74 @@ import pynvml
 
 import workbench as wb
 from workbench.planning.export import bench_arguments
-from workbench.planning.llama_bench import PeerRun, gpu_handles, run_llama_bench
+from workbench.planning.llama_bench import gpu_handles, run_llama_bench
+from workbench.planning.machine import LLAMA_CPP
+from workbench.planning.memory import MARGIN
 from workbench.units import GIB, MIB
 
+from .peer_turns import decode_in_turns
 from .planner_rows import Rows
 
-PROMPT, TOKENS = 512, 16
+PROMPT, _TOKENS = 512, 6
 _CELL = ["model", "nominal_gib", "depth"]
+_FIT, _PLAN, _TOO_LARGE = "--fit", "plan", "plan that held more"
 
 
 @dataclass(frozen=True)
-class Entrant:
-    placement: wb.Placement
-    batch: int
-    threads: int
-    columns: dict[str, Any]
+class Contest:
+    program: str
+    machine: wb.Machine
+    model: wb.Model
+    nominal_gib: float
+    depth: int
 
+    @property
+    def cell(self) -> dict[str, Any]:
+        return dict(zip(_CELL, (self.model.name, self.nominal_gib, self.depth), strict=True))
 
-def fitted(program: str, model: wb.Model, budget: int, context: int) -> wb.Placement:
-    """What --fit chooses when told to leave all but `budget` of the card free."""
-    margin = (pynvml.nvmlDeviceGetMemoryInfo(gpu_handles()[0]).free - budget) // MIB
-    command = [Path(program).with_name("llama-fit-params"), "-m", model.path, "-c", context, "-ub", PROMPT, "-fa", "on"]
-    done = subprocess.run([*map(str, command), "--fit-target", str(margin)], capture_output=True, text=True, check=True)
-    with warnings.catch_warnings(action="ignore"):
-        return wb.Placement.parse(done.stdout.strip().splitlines()[-1])
+    def fitted(self) -> wb.Placement:
+        """What --fit chooses when told to leave all but the nominal budget of the card free."""
+        margin = (pynvml.nvmlDeviceGetMemoryInfo(gpu_handles()[0]).free - int(self.nominal_gib * GIB)) // MIB
+        options = ["-m", self.model.path, "-c", self.depth + PROMPT, "-ub", PROMPT, "-fa", "on", "--fit-target", margin]
+        command = [Path(self.program).with_name("llama-fit-params"), *options]
+        done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
+        with warnings.catch_warnings(action="ignore"):
+            return wb.Placement.parse(done.stdout.strip().splitlines()[-1])
 
+    def arguments(self, row: dict[str, Any], prompt: int, tokens: int) -> list[str]:
+        """A process keeps the cache of a depth for its later tests, so a first one reaches it with more on the GPU."""
+        placement, everything = wb.Placement.parse(row["flags"]), self.model.config.blocks + 1
+        layers = placement.gpu_layers or everything
+        arguments = bench_arguments(replace(placement, gpu_layers=layers), int(row["batch"]), int(row["threads"]))
+        if self.depth and layers < everything and not placement.rules:
+            arguments[arguments.index("-ngl") + 1] = f"{everything},{layers}"
+        elif self.depth and placement.rules:
+            at = arguments.index("-ot") + 1
+            arguments[at] = f"^blk=CUDA0,{arguments[at]}"
+        return [*arguments, "-m", str(self.model.path), "-p", str(prompt), "-n", str(tokens), "-d", str(self.depth)]
 
-def run_together(
-    program: str, model: wb.Model, entrants: list[Entrant], depth: int, with_prefill: bool
-) -> Iterator[tuple[Entrant, list[PeerRun]]]:
-    """A process keeps the cache of a depth for its later tests, so a first one reaches it with all on the GPU."""
-    everything = model.config.blocks + 1
-    groups: dict[tuple[str, ...], list[Entrant]] = defaultdict(list)  # those that differ in -ot alone
-    for entrant in entrants:
-        layers = everything if entrant.placement.gpu_layers is None else entrant.placement.gpu_layers
-        shared = replace(entrant.placement, gpu_layers=layers, rules=entrant.placement.rules * (layers < everything))
-        groups[tuple(bench_arguments(shared, entrant.batch, entrant.threads))].append(entrant)
-    for flags, group in groups.items():
-        arguments, tests = list(flags), 1 + with_prefill
-        if (layers := int(arguments[1])) < everything:
-            arguments[1] = ",".join(map(str, [everything] * bool(depth) + [layers] * len(group)))
-        else:
-            rules = [";".join(map(str, entrant.placement.rules)) or "^$=CPU" for entrant in group]
-            arguments += ["-ot", ",".join(["^blk=CUDA0"] * bool(depth) + rules)]
-        arguments += ["-m", str(model.path), "-p", str(PROMPT * with_prefill), "-n", str(TOKENS), "-d", str(depth)]
-        runs = run_llama_bench(program, arguments, 1 if with_prefill else 3, needs_gpu=True)[tests * bool(depth) :]
-        yield from ((entrant, runs[tests * n : tests * (n + 1)]) for n, entrant in enumerate(group))
+    def alone(self, planner: str, placement: wb.Placement, batch: int, budget: int | None) -> dict[str, Any]:
+        """The predictions for a placement, its measured prefill, and the most VRAM that prefill or decode holds."""
+        settings = {"prompt": PROMPT, "batch": batch, "engine": LLAMA_CPP}
+        predicted = wb.predict(self.model, placement, self.depth + PROMPT, self.depth, self.machine, **settings).iloc[0]
+        row = self.cell | {"planner": planner, "vram_budget_bytes": budget, "flags": shlex.join(placement.flags)}
+        row |= predicted[["batch", "threads", "predicted_tokens_per_s", "predicted_vram_bytes", "machine"]].to_dict()
+        prefill, decode = run_llama_bench(self.program, self.arguments(row, PROMPT, 2), 1, needs_gpu=True)[-2:]
+        peak = max(prefill.vram_bytes or 0, decode.vram_bytes or 0)
+        return row | {"prefill_tokens_per_s": prefill.rates[0], "vram_peak_bytes": peak}
+
+    def entrants(self) -> list[dict[str, Any]]:
+        """--fit first, and last the plan that holds no more."""
+        found = [fit := self.alone(_FIT, self.fitted(), PROMPT, None)]
+        budget = fit["predicted_vram_bytes"] + MARGIN[LLAMA_CPP]
+        while True:
+            sizes = budget, self.depth + PROMPT, self.depth
+            plan = wb.plan(self.model, *sizes, self.machine, prompt=PROMPT, engine=LLAMA_CPP)
+            row = self.alone(_PLAN, plan.placement, plan.batch, budget)
+            if (excess := row["vram_peak_bytes"] - fit["vram_peak_bytes"]) <= 0:
+                return [*found, row]
+            found.append(row | {"planner": _TOO_LARGE})
+            budget = plan.predicted_vram_bytes + MARGIN[LLAMA_CPP] - excess
 
 
 def compare_with_fit(
@@ -76,59 +97,30 @@ def compare_with_fit(
     depths: tuple[int, ...],
     rounds: int,
 ) -> None:
-    """The first round also prefills, and so finds the peak of VRAM. Later ones alternate who goes first."""
-    rows, models = Rows(out / "against_fit.csv"), {source: wb.load(source) for source in budgets}
-
-    def entrant(cell: dict[str, Any], planner: str) -> Entrant:
-        model, context = models[source], cell["depth"] + PROMPT
-        if len(known := rows.select(**cell, planner=planner, round=0)):
-            row = known.iloc[0]
-            columns = row[["vram_budget_bytes", "predicted_tokens_per_s", "predicted_vram_bytes"]].to_dict()
-            return Entrant(wb.Placement.parse(row["flags"]), row["batch"], row["threads"], columns)
-        if planner == "--fit":
-            placement = fitted(program, model, int(cell["nominal_gib"] * GIB), context)
-            predicted = wb.predict(model, placement, context, cell["depth"], machine, prompt=PROMPT, engine="llama.cpp")
-            columns = predicted.iloc[0][["predicted_tokens_per_s", "predicted_vram_bytes"]].to_dict()
-            return Entrant(placement, PROMPT, predicted["threads"][0], columns | {"vram_budget_bytes": None})
-        budget = int(rows.select(**cell, planner="--fit")["vram_peak_bytes"].max())
-        plan = wb.plan(model, budget, context, cell["depth"], machine, prompt=PROMPT, engine="llama.cpp")
-        columns = {name: getattr(plan, name) for name in ("predicted_tokens_per_s", "predicted_vram_bytes")}
-        return Entrant(plan.placement, plan.batch, plan.threads, columns | {"vram_budget_bytes": budget})
-
-    for number, source, depth in product(range(rounds), budgets, depths):
-        order = ["--fit", "plan"][:: -1 if number % 2 else 1]
-        for planners in [order] if number else [["--fit"], ["plan"]]:
-            entrants = []
-            for size, planner in product(budgets[source], planners):
-                cell = dict(zip(_CELL, (models[source].name, size, depth), strict=True))
-                if not rows.holds(**cell, planner=planner, round=number):
-                    made = entrant(cell, planner)
-                    entrants.append(replace(made, columns=cell | {"planner": planner, "round": number} | made.columns))
-            for made, runs in run_together(program, models[source], entrants, depth, with_prefill=number == 0):
-                settings = {"flags": shlex.join(made.placement.flags), "batch": made.batch, "threads": made.threads}
-                rows.add([
-                    made.columns | settings | {
-                        "phase": run.phase, "tokens_per_s": rate, "vram_peak_bytes": run.vram_bytes,
-                        "machine": machine.name,
-                    }
-                    for run in runs for rate in run.rates
+    """against_fit.csv has a row for each placement, and against_fit_turns.csv one for each turn at decoding."""
+    placements, turns = Rows(out / "against_fit.csv"), Rows(out / "against_fit_turns.csv")
+    for source, sizes in budgets.items():
+        model = wb.load(source)
+        for contest in (Contest(program, machine, model, *cell) for cell in product(sizes, depths)):
+            if not placements.holds(**contest.cell):
+                placements.add(contest.entrants())
+            if not turns.holds(**contest.cell):
+                rows = placements.select(**contest.cell).query("planner != @_TOO_LARGE").to_dict("records")
+                rates = decode_in_turns([[program, *contest.arguments(row, 0, _TOKENS)] for row in rows], rounds)
+                turns.add([
+                    contest.cell | {"round": number, "fit_tokens_per_s": fit, "plan_tokens_per_s": plan}
+                    for number, (fit, plan) in enumerate(zip(*rates, strict=True))
                 ])  # fmt: skip
 
 
-def summarize_fit(table: pd.DataFrame) -> pd.DataFrame:
-    """A row for each cell. Noise is how far one side's rounds differ, as a standard deviation; the larger is shown."""
-    lines = []
-    for cell, rows in table.groupby(_CELL):
-        line, noise = dict(zip(_CELL, cell, strict=True)), []
-        for planner, own in rows.groupby("planner"):
-            name, rates = str(planner).lstrip("-"), own[own["phase"] == "decode"]
-            by_round = rates.groupby("round")["tokens_per_s"].median()
-            noise.append(100 * by_round.std() / by_round.mean())
-            line |= {
-                f"{name}_mib": own["vram_peak_bytes"].max() / MIB,
-                f"{name}_decode": rates["tokens_per_s"].median(),
-                f"{name}_prefill": own["tokens_per_s"][own["phase"] == "prefill"].median(),
-            }
-        ratio = line.get("plan_decode", np.nan) / line["fit_decode"]
-        lines.append(line | {"rounds": len(by_round), "noise_pct": max(noise), "ratio": ratio})
-    return pd.DataFrame(lines)
+def summarize_fit(placements: pd.DataFrame, turns: pd.DataFrame) -> pd.DataFrame:
+    """A row for each cell. The ratio is the geometric mean over the rounds, with its standard error."""
+    sides = placements.assign(mib=placements["vram_peak_bytes"] / MIB, prefill=placements["prefill_tokens_per_s"])
+    fit, plan = (sides[sides["planner"] == name].set_index(_CELL) for name in (_FIT, _PLAN))
+    by_cell = turns.assign(log=np.log(turns["plan_tokens_per_s"] / turns["fit_tokens_per_s"])).groupby(_CELL)
+    return pd.DataFrame({
+        "budget_mib": plan["vram_budget_bytes"] / MIB, "fit_mib": fit["mib"], "plan_mib": plan["mib"],
+        "fit_decode": by_cell["fit_tokens_per_s"].median(), "plan_decode": by_cell["plan_tokens_per_s"].median(),
+        "ratio": np.exp(by_cell["log"].mean()), "error_pct": 100 * by_cell["log"].sem(),
+        "fit_prefill": fit["prefill"], "plan_prefill": plan["prefill"],
+    }).reset_index()  # fmt: skip
