@@ -10,7 +10,7 @@ import pandas as pd
 import workbench as wb
 from workbench.profile import timers
 
-from .common import LLAMA_8B, parser, publish
+from .common import LLAMA_8B, QWEN_30B, parser, publish
 
 PLACEMENTS = ["gpu", "-ngl 16", "cpu"]
 SECONDS, LEAST_PAIRS = 3.0, 150
@@ -36,7 +36,8 @@ def overhead(model: wb.Model, placement: str) -> dict[str, object]:
             seconds = {profiled: turn(profiled) for profiled in ((True, False) if len(ratios) % 2 else (False, True))}
             ratios.append(seconds[True] / seconds[False])
     low, median, high = 100 * (np.percentile(ratios, [25, 50, 75]) - 1)
-    return {"placement": placement, "pairs": len(ratios), "overhead_pct": median, "q25_pct": low, "q75_pct": high}
+    case = {"model": model.name, "placement": placement, "pairs": len(ratios)}
+    return case | {"overhead_pct": median, "q25_pct": low, "q75_pct": high}
 
 
 def account_and_vram(model: wb.Model, out: Path) -> None:
@@ -64,7 +65,8 @@ def against_nsys(model: wb.Model, out: Path) -> None:
 
 def main() -> None:
     out, model = parser(__doc__).parse_args().out / "accuracy", wb.load(LLAMA_8B)
-    publish(pd.DataFrame([overhead(model, placement) for placement in PLACEMENTS]), out / "overhead.csv")
+    cases = [*((model, placement) for placement in PLACEMENTS), (wb.load(QWEN_30B), "experts-cpu")]
+    publish(pd.DataFrame([overhead(*case) for case in cases]), out / "overhead.csv")
     account_and_vram(model, out)
     against_nsys(model, out)
 

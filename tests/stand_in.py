@@ -80,6 +80,12 @@ class StandInQueue(CpuQueue):
     def prepare_in_range(self, *arguments):
         return None
 
+    def prepare_stamp(self, stamp):
+        def take():
+            self._stamps[self._stamp_base + stamp] = time.perf_counter_ns()
+
+        return lambda: self._waiting.append(take)
+
     def _copier(self, copy, stamp):
         def run():
             start = time.perf_counter_ns()

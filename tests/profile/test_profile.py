@@ -65,6 +65,19 @@ def test_counted_transfers_are_the_schedules(gpu, model, placement, mode):
     assert (ops["end_us"] >= ops["start_us"]).all()
 
 
+@pytest.mark.parametrize("placement", ["gpu", "-ngl 2", "-nkvo", "--cpu-moe"])
+def test_a_replayed_copy_lies_between_its_neighbours(gpu, placement):
+    with wb.Decoder(TINY_MOE, placement, context=64) as decoder, wb.profile.record() as profile:
+        for token in range(3):
+            decoder.step(token)
+    records = profile.records()
+    copies = records.query("category == 'transfer'")
+    assert list(copies.groupby("step", dropna=False).size()) == [len(decoder.schedule.copies(1))] * 3
+    assert (copies["end_us"] > copies["start_us"]).all()
+    # No op and no other copy takes a share of one.
+    assert (copies["exposed_us"] >= 0.5 * (copies["end_us"] - copies["start_us"])).all()
+
+
 def test_stamps_survive_a_full_buffer_and_a_closed_decoder(gpu, monkeypatch):
     monkeypatch.setattr(runner, "STAMP_CAPACITY", 100)
     with wb.profile.record() as profile, wb.Decoder(TINY, "-ngl 3") as decoder:

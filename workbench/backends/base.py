@@ -117,6 +117,10 @@ class Queue(ABC):
         """A batch that opens its own NVTX range, closer around the work than Python can, if the queue is able."""
         return None
 
+    def prepare_stamp(self, stamp: int) -> Callable[[], None]:
+        """A batch that takes one stamp once the work before it is done. An asynchronous queue has it."""
+        raise NotImplementedError
+
     @abstractmethod
     def begin(self, position: int, stamp_base: int) -> None:
         """Set what the following batches share."""

@@ -6,16 +6,20 @@ import itertools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
+import numpy as np
 import nvtx
 
 from ..backends import get_backend
-from ..backends.base import Work
+from ..backends.base import Copy, Work
 from ..backends.native import Chain, NativeCall
 from ..backends.native_ranges import nvtx_library, range_attributes
 from ..device_names import CPU, device_kind
 from . import timers
+from .copy_times import CopyTimes
 from .labels import Label
 
 if TYPE_CHECKING:
@@ -53,18 +57,23 @@ class Routine:
         self._stamps: dict[Runner, int] = {}
         self._legend: list[list[object]] = []
         self._announced_in: object = None
-        self._parts = [part for stage in stages for part in self._prepare(stage, repeated)]
+        self._copy_times: dict[Runner, CopyTimes] = {}
+        self._parts: list[_Part] = []
+        for stage in stages:
+            self._add(stage, repeated)
         self._spans = tuple((part.name, part.category) for part in self._parts)
         self._chain = self._make_chain() if repeated and not by_layer else None
 
-    def _prepare(self, stage: Stage, repeated: bool) -> list[_Part]:
+    def _add(self, stage: Stage, repeated: bool) -> None:
         queue, labels = stage.runner.queue, tuple(label for label, _ in stage.work)
         first_stamp, ids = self._stamps.get(stage.runner, 0), [next(_label_ids) for _ in labels]
         self._stamps[stage.runner] = first_stamp + 2 * len(labels)
         self._labels.setdefault(stage.runner, []).append(labels)
         self._legend += [[id_, label.op, label.layer, label.role] for id_, label in zip(ids, labels, strict=True)]
         op_layers = [label.layer for label in labels if label.category == "op"] or [None]
-        parts = []
+        parts = self._parts
+        is_plain = all(label.category == "op" or isinstance(work, Copy) for label, work in stage.work)
+        spares_stamps = self._stamped and repeated and queue.asynchronous and is_plain and len(labels) > 1
         runs = itertools.groupby(range(len(labels)), lambda i: not stage.stepwise and labels[i].category == "op")
         for shared, run in runs:
             for indices in [list(run)] if shared else [[index] for index in run]:
@@ -74,13 +83,28 @@ class Routine:
                 # A copy stands in the layer of the ops beside it, not of the op that needs it.
                 nearest = next((other for other in labels[first:] if other.category == "op"), None)
                 layer = nearest.layer if nearest else op_layers[-1]
+                if spares_stamps and stamp is not None and isinstance(work[0], Copy):
+                    parts.append(_Part(name, "call", layer, ids[first], queue.prepare(work, None, repeated)))
+                    self._time_copy(stage, first, stamp)
+                    continue
                 traced = timers.state.capture is not None and not shared
                 ranged = queue.prepare_in_range(work[0], stamp, name, ids[first]) if traced else None
                 batch = ranged or queue.prepare(work, stamp, repeated)
                 parts.append(_Part(name, "call", layer, ids[first], batch, bool(ranged)))
         if queue.asynchronous:
             parts.append(_Part("Wait", "wait", op_layers[-1], None, queue.synchronize))
-        return parts
+
+    def _time_copy(self, stage: Stage, index: int, stamp: int) -> None:
+        """Of the copy that was just added. Only one that is followed by more work needs a stamping kernel."""
+        times = self._copy_times.setdefault(stage.runner, CopyTimes())
+        if index:
+            times.following.append(stamp)
+        else:
+            times.first[stamp] = len(self._parts) - 1
+        if index + 1 < len(stage.work):
+            self._parts.append(_Part("Stamp", "call", None, None, stage.runner.queue.prepare_stamp(stamp + 1), True))
+        else:
+            times.last[stamp + 1] = len(self._parts)
 
     def _make_chain(self) -> Chain | None:
         library = nvtx_library()
@@ -104,12 +128,14 @@ class Routine:
             if self._chain:
                 self._chain()
             else:
-                self._run_parts()
+                marks = self._run_parts()
             if profile:
+                calls = self._chain.times() if self._chain else np.column_stack([marks[:-1], marks[1:]])
                 for runner, labels in self._labels.items():
-                    runner.finish(profile, labels, position, self._stamps[runner])
+                    fill = partial(self._copy_times[runner].fill, calls) if runner in self._copy_times else None
+                    runner.finish(profile, labels, position, self._stamps[runner], fill)
                 if self._chain:
-                    profile.chains.append((self._spans, self._chain.times()))
+                    profile.chains.append((self._spans, calls))
         except BaseException:
             for runner in held:
                 runner.queue.drain()  # the caller may now free what the work uses
@@ -118,13 +144,17 @@ class Routine:
             for runner in held:
                 runner.lock.release()
 
-    def _run_parts(self) -> None:
+    def _run_parts(self) -> list[int]:
+        """Returns the clock before each part, and after the last."""
+        marks = [perf_counter_ns()]
         for part in self._parts:
             if self._by_layer:
                 _enter_layer(part.layer)
             timers.start(part.name, part.category, part.payload, not part.opens_own_range)
             part.start()
+            marks.append(perf_counter_ns())
             timers.end(part.name)
+        return marks
 
     def _announce(self) -> None:
         """Put the meaning of the payloads into the capture, which then explains itself."""

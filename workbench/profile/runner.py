@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import nvtx
@@ -17,6 +17,7 @@ from .profile import Profile
 from .routine import Routine, Stage
 
 Stages = list[tuple[Label, ...]]
+Fill = Callable[[np.ndarray], None] | None  # adds the stamps of a pass that its device did not take
 
 
 class Runner:
@@ -24,7 +25,7 @@ class Runner:
         self.backend = backend
         self.lock = threading.RLock()  # held by whoever runs work or reads stamps
         self.queue = backend.open_queue(threads)
-        self._unread: list[tuple[Profile, Stages, int]] = []  # with the position
+        self._unread: list[tuple[Profile, Stages, int, Fill]] = []  # with the position
         self._stamps_used = 0
 
     def begin(self, position: int, stamps: int) -> None:
@@ -37,8 +38,8 @@ class Runner:
             self.queue.align_clock()
         self.queue.begin(position, self._stamps_used)
 
-    def finish(self, profile: Profile, stages: Stages, position: int, stamps: int) -> None:
-        self._unread.append((profile, stages, position))
+    def finish(self, profile: Profile, stages: Stages, position: int, stamps: int, fill: Fill = None) -> None:
+        self._unread.append((profile, stages, position, fill))
         self._stamps_used += stamps
         profile.unread.add(self)
         if self.backend.device != CPU:
@@ -73,7 +74,9 @@ class Runner:
             if not self._unread:
                 return
             stamps = self.queue.read_stamps(self._stamps_used)
-            for profile, stages, position in self._unread:
+            for profile, stages, position, fill in self._unread:
+                if fill:
+                    fill(stamps)
                 for labels in stages:
                     own, stamps = stamps[: 2 * len(labels)], stamps[2 * len(labels) :]
                     profile.runs.append((labels, position, own))

@@ -76,6 +76,9 @@ class CudaQueue(Queue):
                 start, dependent = _NO_STAMP, recorded and backend.overlaps_launches
         return self._record(in_turn(steps)) if recorded and len(steps) > 1 else in_turn(steps)
 
+    def prepare_stamp(self, stamp: int) -> Callable[[], None]:
+        return self._stamp(stamp)[0]
+
     def _stamp(self, index: int, stream: Any = None) -> list[Callable[[], None]]:
         launch = Launch(sources.STAMP, self._begun, (1,), 1)
         return [] if index == _NO_STAMP else [self._bind(launch, end=index, stream=stream)]

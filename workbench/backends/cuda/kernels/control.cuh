@@ -9,7 +9,7 @@ DEVICE void begin_run(const BeginArgs &a, const Frame &frame) {
     control_of(frame)->first_stamp = a.first_stamp;
 }
 
-// A copy writes no stamps, so one of these runs before it and one after.
+// A copy writes no stamps, so these run beside it.
 DEVICE void stamp(const BeginArgs &, const Frame &frame) {
     stamps_of(frame)[control_of(frame)->first_stamp + frame.end_stamp] = clock_ns();
 }
