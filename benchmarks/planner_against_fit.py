@@ -18,7 +18,7 @@ import pandas as pd
 import pynvml
 
 import workbench as wb
-from workbench.planning.export import bench_arguments
+from workbench.placement.export import bench_arguments
 from workbench.planning.llama_bench import gpu_handles, run_llama_bench
 from workbench.planning.machine import LLAMA_CPP
 from workbench.planning.memory import MARGIN

@@ -3,13 +3,15 @@
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 
 from ..backends import get_backend
-from ..device_names import CPU, llama_cpp_name
+from ..device_names import CPU
 from ..errors import DeviceUnavailableError, WorkbenchError
-from ..placement.placement import OFFLOAD_BATCH
+from ..placement.export import bench_arguments
+from ..placement.placement import OFFLOAD_BATCH, Placement
 from ..results.llama_bench import ENGINE, parse_json
 from .cases import Case
 from .trial import Effort, Trial
@@ -23,26 +25,17 @@ def find_llama_bench(given: str | os.PathLike[str]) -> str:
 
 
 def placement_arguments(case: Case, gpu: str | None) -> list[str]:
-    """llama-bench's spelling of the placement. With no device it cannot lend the GPU to a CPU prefill."""
+    """llama-bench's spelling of the placement and settings. With no device it cannot lend the GPU to a CPU prefill."""
     placement = case.placement
     ours_alone = placement.headroom is not None or placement.offload_batch not in (None, OFFLOAD_BATCH) or case.cold
     if ours_alone or any(rule.residency != "resident" for rule in placement.rules):
         raise DeviceUnavailableError("llama-bench has no way to run this case")
-    kv_types = ["-ctk", placement.kv_types[0], "-ctv", placement.kv_types[1]]
     if gpu is None:
-        return ["-ngl", "0", "-dev", "none", *kv_types]
-    layers = case.model.config.blocks + 1 if placement.gpu_layers is None else placement.gpu_layers
-    arguments = ["-ngl", str(0 if placement.gpu == CPU else layers), "-dev", llama_cpp_name(gpu)]
-    if placement.rules:
-        arguments += ["-ot", ";".join(map(str, placement.rules))]
-    return [
-        *arguments,
-        *kv_types,
-        "-nopo",
-        str(int(placement.offload_batch is None)),
-        "-nkvo",
-        str(int(placement.kv_on_cpu)),
-    ]
+        placement = Placement(gpu_layers=0, gpu=CPU, kv_types=placement.kv_types)
+    else:
+        layers = case.model.config.blocks + 1 if placement.gpu_layers is None else placement.gpu_layers
+        placement = replace(placement, gpu_layers=0 if placement.gpu == CPU else layers, gpu=gpu)
+    return bench_arguments(placement, case.batch, case.threads)
 
 
 class PeerTrial(Trial):
@@ -60,10 +53,6 @@ class PeerTrial(Trial):
             "-p": case.tokens if case.phase == "prefill" else 0,
             "-n": case.tokens if case.phase == "decode" else 0,
             "-d": case.depth,
-            "-ub": case.batch,
-            "-b": max(case.batch, 2048),
-            "-t": case.threads,
-            "-fa": 1,
             "-r": repeats + 1,
             "-o": "json",
         }

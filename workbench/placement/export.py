@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from ..device_names import CPU, llama_cpp_name
-from ..placement import Placement
-from ..placement.placement import OFFLOAD_BATCH
+from .placement import OFFLOAD_BATCH, Placement
 
 _LOGICAL_BATCH = 2048  # llama.cpp's default for -b, which may not be below -ub
 

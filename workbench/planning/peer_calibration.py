@@ -9,11 +9,11 @@ from scipy.optimize import lsq_linear
 
 from ..model import Model
 from ..placement import Placement
+from ..placement.export import bench_arguments
 from ..program import build_program
 from ..schedule import Schedule, build_schedule
 from . import probes
 from .costs import Chunk, pass_terms
-from .export import bench_arguments
 from .llama_bench import PeerRun, run_llama_bench
 from .machine import LLAMA_CPP, OWN, Machine, Prices, Table, fastest_threads
 from .memory import RUNTIME_ON_H200, engine_buffers, total_bytes

@@ -16,12 +16,12 @@ from ..device_names import CPU
 from ..display import facts_html, list_html, printable, verbatim_html
 from ..errors import OutOfMemoryError, WorkbenchWarning, whole_number
 from ..placement import Placement
+from ..placement.export import bench_arguments, expressible, server_arguments
 from ..results.formatting import figure
 from ..sources import Source
 from ..sources.outline import Outline
 from ..units import GIB, format_size, parse_size
 from .advice import what_would_fit
-from .export import bench_arguments, expressible, server_arguments
 from .local import Program
 from .machine import LLAMA_CPP, OWN
 from .memory import engine_buffers, total_bytes

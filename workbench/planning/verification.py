@@ -16,10 +16,10 @@ from ..benchmark.peer_trial import find_llama_bench
 from ..benchmark.trial import failure_columns
 from ..errors import DeviceUnavailableError, WorkbenchError, whole_number
 from ..model import Model
+from ..placement.export import bench_arguments
 from ..profile import timers
 from ..progress import progress_bar
 from ..sources import Source, load
-from .export import bench_arguments
 from .llama_bench import run_llama_bench
 from .local import Program, local_card
 from .machine import LLAMA_CPP
