@@ -65,7 +65,7 @@ def test_counted_transfers_are_the_schedules(gpu, model, placement, mode):
     assert (ops["end_us"] >= ops["start_us"]).all()
 
 
-@pytest.mark.parametrize("placement", ["gpu", "-ngl 2", "-nkvo", "--cpu-moe"])
+@pytest.mark.parametrize("placement", ["gpu", "-ngl 2", "-nkvo", "--cpu-moe", "-ot ffn_down=CPU"])
 def test_a_replayed_copy_lies_between_its_neighbours(gpu, placement):
     with wb.Decoder(TINY_MOE, placement, context=64) as decoder, wb.profile.record() as profile:
         for token in range(3):

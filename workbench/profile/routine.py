@@ -95,16 +95,18 @@ class Routine:
             parts.append(_Part("Wait", "wait", op_layers[-1], None, queue.synchronize))
 
     def _time_copy(self, stage: Stage, index: int, stamp: int) -> None:
-        """Of the copy that was just added. Only one that is followed by more work needs a stamping kernel."""
+        """Of the copy that was just added. Only two copies in a row need a stamping kernel, between them."""
         times = self._copy_times.setdefault(stage.runner, CopyTimes())
         if index:
             times.following.append(stamp)
         else:
             times.first[stamp] = len(self._parts) - 1
-        if index + 1 < len(stage.work):
+        if index + 1 == len(stage.work):
+            times.last[stamp + 1] = len(self._parts)
+        elif isinstance(stage.work[index + 1][1], Copy):
             self._parts.append(_Part("Stamp", "call", None, None, stage.runner.queue.prepare_stamp(stamp + 1), True))
         else:
-            times.last[stamp + 1] = len(self._parts)
+            times.leading.append(stamp + 1)
 
     def _make_chain(self) -> Chain | None:
         library = nvtx_library()
