@@ -61,7 +61,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--llama-bench", help="built with CUDA, with llama-fit-params beside it")
     options.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
-    options.add_argument("--rounds", type=int, default=10, help="turns that each placement takes")
+    options.add_argument("--rounds", type=int, default=10, help="turns that each placement takes, at least")
     options.add_argument("--budgets", nargs="+", metavar="MODEL=GIB,...", help="in place of the usual models")
     arguments = options.parse_args()
     out, steps = arguments.out / "planner", arguments.steps

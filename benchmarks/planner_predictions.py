@@ -1,7 +1,8 @@
 """The plan and its rivals on the workbench's engine: predicted against measured."""
 
+import time
 from contextlib import ExitStack
-from itertools import product
+from itertools import count, product, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ from workbench.units import GIB, MIB
 from .planner_against_fit import PROMPT
 from .planner_rows import Rows
 
-_TOKENS = 8  # in a turn
+_TOKENS = 4  # in a turn
+_LEAST_SECONDS = 8  # of turns, which gives fast placements, the noisier ones, more rounds
 
 
 def decode_in_turns(model: wb.Model, table: pd.DataFrame, rounds: int) -> pd.DataFrame:
@@ -30,10 +32,13 @@ def decode_in_turns(model: wb.Model, table: pd.DataFrame, rounds: int) -> pd.Dat
             decoder.fill_random(case.depth)
             entrants[row.placement, row.batch] = decoder, case, case.ids()[1]
         rates: dict[object, list[float]] = {key: [] for key in entrants}
-        for number in range(1 + rounds):  # the first pages the weights in
+        for entrant in entrants.values():
+            timed_pass(*entrant)  # pages the weights in
+        deadline = time.perf_counter() + _LEAST_SECONDS
+        for number in takewhile(lambda number: number < rounds or time.perf_counter() < deadline, count()):
             for key in list(entrants)[:: -1 if number % 2 else 1]:
                 rates[key].append(1e6 / np.median(timed_pass(*entrants[key])[0]))
-    return pd.DataFrame(rates).iloc[1:]
+    return pd.DataFrame(rates)
 
 
 def check_predictions(
@@ -54,6 +59,7 @@ def check_predictions(
             table["noise_pct"] = (100 * rates.std() / rates.mean()).to_numpy()
             table["error_pct"] = 100 * (table["predicted_tokens_per_s"] / table["tokens_per_s"] - 1)
             table["ratio_to_plan"] = rates.div(rates.iloc[:, 0], axis=0).median().to_numpy()  # turn by turn
+            table["rounds"] = len(rates)
             rows.add(table[[*cell, *table.columns.drop(list(cell))]].to_dict("records"))
 
 

@@ -115,6 +115,14 @@ def test_the_runtime_row_says_whose_it_is_and_llama_cpp_has_its_own_scratch():
     assert theirs["compute buffer"] >= 512 * 128_256 * 4 and "activations" not in theirs
 
 
+def test_llama_cpp_is_given_room_for_a_graph_of_each_offloaded_weight():
+    def graphs(flags):
+        return wb.footprint(TINY, flags, engine="llama.cpp").set_index("name")["bytes"]["CUDA graphs"]
+
+    ffn = "-ot ffn_(gate|up|down)=CPU"
+    assert graphs("gpu") < graphs(f"{ffn} --no-op-offload") < graphs(ffn) < graphs("-ngl 1")
+
+
 def test_a_random_shape_is_sized_without_being_generated(tmp_path, monkeypatch):
     real = wb.footprint(wb.load(TINY_MOE), "--cpu-moe")
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))

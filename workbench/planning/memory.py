@@ -12,9 +12,10 @@ from .machine import LLAMA_CPP, OWN, Machine
 from .peer_memory import peer_scratch
 
 # Stand-ins for a machine that was not named, or not calibrated for the engine.
-RUNTIME_ON_H200 = {OWN: 541 * MIB, LLAMA_CPP: 586 * MIB}
-# Kept free in a budget. Ours is what a Decoder insists on; llama.cpp's covers rounding, and kernels that load late.
-MARGIN = {OWN: LATE_BYTES + 8 * MIB, LLAMA_CPP: 16 * MIB}
+RUNTIME_ON_H200 = {OWN: 541 * MIB, LLAMA_CPP: 570 * MIB}
+# Kept free in a budget. Ours is what a Decoder insists on; llama.cpp's covers kernels that load late, and the
+# part of its context that calibration takes for gaps in the compute buffer.
+MARGIN = {OWN: LATE_BYTES + 8 * MIB, LLAMA_CPP: 32 * MIB}
 
 
 def runtime_buffer(device: str, engine: str, machine: Machine | None) -> Buffer:
