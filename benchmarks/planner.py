@@ -6,6 +6,7 @@ because they use the profile that `calibrate` leaves there.
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -69,17 +70,15 @@ def main() -> None:
     budgets = {model: tuple(map(float, sizes.split(","))) for model, _, sizes in given} or BUDGETS_GIB
     if "buffers" in steps and arguments.llama_bench:
         check_buffers(out, arguments.llama_bench)
-    if steps == ["buffers"]:  # it needs no profile
-        return
     if "calibrate" in steps:
         calibrate(out, arguments.llama_bench)
-    machine = wb.Machine.load(out / "machine.json")
+    machine = partial(wb.Machine.load, out / "machine.json")
     if "solver" in steps:
-        time_solver(out, machine)
+        time_solver(out, machine())
     if "predictions" in steps:
-        check_predictions(out, machine, budgets, DEPTHS, arguments.rounds)
+        check_predictions(out, machine(), budgets, DEPTHS, arguments.rounds)
     if "fit" in steps and arguments.llama_bench:
-        compare_with_fit(out, machine, arguments.llama_bench, budgets, DEPTHS, arguments.rounds)
+        compare_with_fit(out, machine(), arguments.llama_bench, budgets, DEPTHS, arguments.rounds)
     if "summary" in steps:
         print(table_text(Rows(out / "timings.csv").table))
         if len(table := Rows(out / "buffers.csv").table):

@@ -1,7 +1,7 @@
 """What llama.cpp holds beyond weights and caches. Its allocator is not simulated, so these err high."""
 
 from ..device_names import CPU
-from ..opset import Attention, Embed, Experts, KVSpec, Linear, Op, is_dense
+from ..opset import Attention, Embed, Experts, Linear, Op, StateSpec, is_dense
 from ..opset.operands import VALUE_BYTES
 from ..placement.placement import OFFLOAD_BATCH
 from ..schedule import Schedule
@@ -72,6 +72,6 @@ def _stranded_numbers(op: Op) -> int:
         return 2 * op.slots(1) * op.weights[0].shape[-2]
     if isinstance(op, Embed):
         return 3 * op.outputs[0].width
-    if op.carried and not isinstance(op.carried, KVSpec):
+    if isinstance(op.carried, StateSpec):
         return 4 * op.inputs[0].width
     return 0

@@ -73,7 +73,7 @@ class Routine:
         op_layers = [label.layer for label in labels if label.category == "op"] or [None]
         parts = self._parts
         is_plain = all(label.category == "op" or isinstance(work, Copy) for label, work in stage.work)
-        spares_stamps = self._stamped and repeated and queue.asynchronous and is_plain and len(labels) > 1
+        spares_stamps = repeated and queue.asynchronous and is_plain and len(labels) > 1
         runs = itertools.groupby(range(len(labels)), lambda i: not stage.stepwise and labels[i].category == "op")
         for shared, run in runs:
             for indices in [list(run)] if shared else [[index] for index in run]:
@@ -132,12 +132,14 @@ class Routine:
             else:
                 marks = self._run_parts()
             if profile:
-                calls = self._chain.times() if self._chain else np.column_stack([marks[:-1], marks[1:]])
+                if self._chain:
+                    calls = self._chain.times()
+                    profile.chains.append((self._spans, calls))
+                elif self._copy_times:
+                    calls = np.column_stack([marks[:-1], marks[1:]])
                 for runner, labels in self._labels.items():
                     fill = partial(self._copy_times[runner].fill, calls) if runner in self._copy_times else None
                     runner.finish(profile, labels, position, self._stamps[runner], fill)
-                if self._chain:
-                    profile.chains.append((self._spans, calls))
         except BaseException:
             for runner in held:
                 runner.queue.drain()  # the caller may now free what the work uses
