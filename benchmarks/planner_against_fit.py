@@ -56,7 +56,7 @@ class Contest:
     def arguments(self, row: dict[str, Any], prompt: int, tokens: int) -> list[str]:
         """A process keeps the cache of a depth for its later tests, so a first one reaches it with more on the GPU."""
         placement, everything = wb.Placement.parse(row["flags"]), self.model.config.blocks + 1
-        layers = placement.gpu_layers or everything
+        layers = everything if placement.gpu_layers is None else placement.gpu_layers
         arguments = bench_arguments(replace(placement, gpu_layers=layers), int(row["batch"]), int(row["threads"]))
         if self.depth and layers < everything and not placement.rules:
             arguments[arguments.index("-ngl") + 1] = f"{everything},{layers}"
