@@ -47,6 +47,10 @@ typedef struct {
     int stride;
     int used;
     int experts; /* 1 where there are none */
+    /* Optional: where each expert is in the matrices. One whose home is negative is left to another device, and
+     * its slots are not written. Biases always go by the expert's number. */
+    const int *homes;
+    int home_bytes; /* unless 0, each expert is a tensor of its own, and homes lie so far apart */
 } Routing;
 
 #define EXPERT_OF(r, slot) ((int)(r)->ids[(long long)((slot) / (r)->used) * (r)->stride + (slot) % (r)->used])
@@ -88,6 +92,8 @@ typedef struct {
     int groups;
     int groups_used;
     float scale;
+    const int *forced; /* optional; [tokens][forced_count] experts that win whatever their scores are */
+    int forced_count;
 } RouteArgs;
 
 typedef struct {
@@ -99,6 +105,8 @@ typedef struct {
     int width;
     int stride;
     int used;
+    const float *ids; /* with `homes`; laid out as the weights are */
+    const int *homes; /* optional; see Routing */
 } CombineArgs;
 
 /* For RMS norm. */

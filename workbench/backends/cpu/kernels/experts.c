@@ -43,6 +43,7 @@ static void route_token(const RouteArgs *a, int token) {
         if (a->bias || a->groups > 1) choice_scores[e] = fminf(fmaxf(scores[e] + (a->bias ? a->bias[e] : 0), -1e30f), 1e30f);
     }
     if (a->groups > 1) keep_best_groups(a, choice_scores);
+    for (int j = 0; j < a->forced_count; j++) choice_scores[a->forced[token * a->forced_count + j]] = 1e36f / (j + 1);
     total = 0;
     for (int j = 0; j < a->used; j++) {
         int best = take_best(choice_scores, a->experts);
@@ -65,8 +66,10 @@ void combine(Worker *w, const CombineArgs *a) {
         int first = task % pieces * TASK_FLOATS, end = min_int(a->width, first + TASK_FLOATS);
         for (int i = first; i < end; i += LANES) {
             vf sum = {0};
-            for (int j = 0; j < a->used; j++)
+            for (int j = 0; j < a->used; j++) {
+                if (a->homes && a->homes[(int)a->ids[token * a->stride + j]] < 0) continue;
                 sum += load_floats(a->slots + (token * a->used + j) * a->width + i, end - i) * a->weights[token * a->stride + j];
+            }
             if (a->residual) sum += load_floats(a->residual + token * a->width + i, end - i);
             store_floats(a->out + token * a->width + i, sum, end - i);
         }
@@ -79,7 +82,8 @@ void group_slots(const LinearArgs *a) {
     for (int slot = 0; slot < a->slots; slot++) next[EXPERT_OF(r, slot)]++;
     for (int expert = 0; expert < r->experts; expert++) {
         int count = next[expert];
-        for (int done = 0; done < count; done += TILE_TOKENS)
+        int is_here = !r->homes || r->homes[expert] >= 0;
+        for (int done = 0; is_here && done < count; done += TILE_TOKENS)
             r->groups[1 + groups++] = (SlotGroup){expert, first + done, min_int(TILE_TOKENS, count - done)};
         next[expert] = first;
         first += count;

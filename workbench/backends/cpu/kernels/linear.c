@@ -84,6 +84,14 @@ static SlotGroup slot_group(const LinearArgs *a, int index) {
     return (SlotGroup){0, index * TILE_TOKENS, min_int(TILE_TOKENS, a->slots - index * TILE_TOKENS)};
 }
 
+/* The matrix as its tiles see it: where each expert is a tensor of its own, just that expert's. */
+static Matrix matrix_of(const Routing *r, Matrix m, int expert) {
+    if (!r->home_bytes) return m;
+    m.data = (const char *)m.data + (size_t)r->homes[expert] * r->home_bytes;
+    if (m.bias) m.bias += (size_t)expert * m.rows;
+    return m;
+}
+
 void linear(Worker *w, const LinearArgs *a) {
     _Static_assert(2 * TILE_TOKENS * TILE_ROWS * sizeof(float) <= SCRATCH_BYTES / 2, "two tiles must fit");
     int dense = is_dense(a->matrices[0].format), prepared = !dense || a->norm, routed = a->routing.ids != NULL;
@@ -107,12 +115,14 @@ void linear(Worker *w, const LinearArgs *a) {
         const Matrix *m = a->matrices;
         int index = task % tiles;
         for (; index >= ceil_div(m->rows, step); m++) index -= ceil_div(m->rows, step);
-        Tile tile = {m, (size_t)group.expert * m->rows + index * step, min_int(step, m->rows - index * step),
-                     a->columns, inputs, group.count, w->scratch};
+        Matrix first = matrix_of(&a->routing, *m, group.expert), second;
+        size_t first_row = (a->routing.home_bytes ? 0 : (size_t)group.expert * m->rows) + index * step;
+        Tile tile = {&first, first_row, min_int(step, m->rows - index * step), a->columns, inputs, group.count, w->scratch};
         Tile up = tile;
         multiply(w, &tile);
         if (a->gated) {
-            up.matrix++;
+            second = matrix_of(&a->routing, m[1], group.expert);
+            up.matrix = &second;
             up.out += TILE_TOKENS * TILE_ROWS;
             multiply(w, &up);
         }

@@ -31,6 +31,14 @@ template <class F> DEVICE Row row_of(const void *data, int rows, int columns, in
     return {start + row * blocks * F::BODY, start + rows * blocks * F::BODY + row * blocks * F::SIDE};
 }
 
+DEVICE int home_of(const Routing &r, int expert) { return r.homes ? r.homes[expert] : expert; }
+
+// A row of the expert at `home`, in a stack of experts or in a cache's pool.
+template <class F> DEVICE Row expert_row(const Matrix &m, const Routing &r, int columns, int home, int row) {
+    int stacked = r.home_bytes ? 1 : r.experts, first = r.home_bytes ? 0 : home * m.rows;
+    return row_of<F>((const u8 *)m.data + (u64)home * r.home_bytes, stacked * m.rows, columns, first + row);
+}
+
 DEVICE uint4 load16(const u8 *p) { return __ldg((const uint4 *)p); }
 DEVICE uint2 load8(const u8 *p) { return __ldg((const uint2 *)p); }
 DEVICE u32 load4(const u8 *p) { return __ldg((const u32 *)p); }

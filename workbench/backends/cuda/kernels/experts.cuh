@@ -33,9 +33,10 @@ DEVICE void keep_best_groups(const RouteArgs &a, float *choice_scores) {
 DEVICE void route(const RouteArgs &a, const Frame &frame) {
     __shared__ __align__(16) float choice_scores[MAX_EXPERTS];
     __shared__ float chosen[MAX_EXPERTS];
+    int own = threadIdx.x;
+    int forced = own < a.forced_count ? a.forced[blockIdx.x * a.forced_count + own] : 0;  // in host memory, so asked for early
     Span span(frame);
     float *out = a.out + (u64)blockIdx.x * a.stride;
-    int own = threadIdx.x;
     // A NaN loses to everything, so the choice is valid whatever the logits are.
     float logit = own < a.experts ? fmaxf(a.logits[(u64)blockIdx.x * a.experts + own], -1e30f) : minus_infinity();
     for (int base = own; base < a.stride; base += 2 * blockDim.x) {
@@ -53,6 +54,10 @@ DEVICE void route(const RouteArgs &a, const Frame &frame) {
     choice_scores[own] = by_score && own < a.experts ? fminf(fmaxf(score + (a.bias ? a.bias[own] : 0), -1e30f), 1e30f) : logit;
     __syncthreads();
     if (a.groups > 1) keep_best_groups(a, choice_scores);
+    if (a.forced) {
+        if (own < a.forced_count) choice_scores[forced] = 1e36f / (own + 1);
+        __syncthreads();
+    }
     int rank = own < a.experts ? rank_among(choice_scores, a.experts, own) : a.used;
     if (rank < a.used) chosen[rank] = score;
     __syncthreads();
@@ -75,7 +80,10 @@ DEVICE void combine(const CombineArgs &a, const Frame &frame) {
     if (i < a.width) {
         float sum = a.residual ? a.residual[token * a.width + i] : 0;
 #pragma unroll 8
-        for (int j = 0; j < a.used; j++) sum += a.slots[(token * a.used + j) * a.width + i] * a.weights[token * a.stride + j];
+        for (int j = 0; j < a.used; j++) {
+            float term = a.slots[(token * a.used + j) * a.width + i] * a.weights[token * a.stride + j];
+            sum += a.homes && a.homes[(int)a.ids[token * a.stride + j]] < 0 ? 0 : term;
+        }
         a.out[token * a.width + i] = sum;
     }
 }
@@ -88,7 +96,8 @@ DEVICE void group_slots(const LinearArgs &a, const Frame &frame) {
     int own = threadIdx.x;
     if (own < r->experts) counts[own] = 0;
     __syncthreads();
-    for (int slot = own; slot < a.slots; slot += blockDim.x) atomicAdd(counts + EXPERT_OF(r, slot), 1);
+    for (int slot = own; slot < a.slots; slot += blockDim.x)
+        if (home_of(*r, EXPERT_OF(r, slot)) >= 0) atomicAdd(counts + EXPERT_OF(r, slot), 1);
     __syncthreads();
     if (own < r->experts) {
         int first = 0, groups = 0;
@@ -98,5 +107,6 @@ DEVICE void group_slots(const LinearArgs &a, const Frame &frame) {
         next[own] = first;
     }
     __syncthreads();
-    for (int slot = own; slot < a.slots; slot += blockDim.x) r->order[atomicAdd(next + EXPERT_OF(r, slot), 1)] = slot;
+    for (int slot = own; slot < a.slots; slot += blockDim.x)
+        if (counts[EXPERT_OF(r, slot)]) r->order[atomicAdd(next + EXPERT_OF(r, slot), 1)] = slot;
 }

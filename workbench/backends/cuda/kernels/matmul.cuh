@@ -129,7 +129,7 @@ template <class F, bool GATED> DEVICE void multiply_tile(const LinearArgs &a, co
     // Rows and tokens past the end repeat the last one; their results are not written.
     u32 slot = threadIdx.x / 2, half = threadIdx.x % 2;
     int source = min(first_row + (int)(GATED ? slot / 2 : slot), first.rows - 1);
-    Row row = row_of<F>(GATED && slot % 2 ? second.data : first.data, a.routing.experts * first.rows, a.columns, slots.expert * first.rows + source);
+    Row row = expert_row<F>(GATED && slot % 2 ? second : first, a.routing, a.columns, home_of(a.routing, slots.expert), source);
     const uint4 *tokens[OWN_CHUNKS];
     UNROLL for (int i = 0; i < OWN_CHUNKS; i++) {
         int token = slots.input(min((int)(i * TOKENS_AT_ONCE + threadIdx.x / CHUNKS), slots.count - 1));

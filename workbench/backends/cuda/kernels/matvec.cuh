@@ -116,13 +116,12 @@ template <class F> DEVICE void dot_rows(const Row (&rows)[2], const Input &in, f
 // The rows of one matrix, or of gate and up, taken as pairs.
 template <class F, bool GATED> struct Pairs {
     const Matrix &first, &second;
-    int columns, experts, expert;
+    const Routing &routing;
+    int columns, expert, home;
 
     DEVICE int count() const { return GATED ? first.rows : ceil_div(first.rows, 2); }
     DEVICE int row(int pair, int which) const { return GATED ? pair : min(2 * pair + which, first.rows - 1); }
-    DEVICE Row locate(int pair, int which) const {
-        return row_of<F>(which ? second.data : first.data, experts * first.rows, columns, expert * first.rows + row(pair, which));
-    }
+    DEVICE Row locate(int pair, int which) const { return expert_row<F>(which ? second : first, routing, columns, home, row(pair, which)); }
 
     DEVICE void request(int pair) const {
         if (lane_id() < 2) prefetch(locate(pair, lane_id()).body, min(columns / F::BLOCK * F::BODY, MATVEC_PREFETCH));
@@ -145,27 +144,28 @@ template <class F, bool GATED> struct Pairs {
 // Pairs are numbered through all matrices and dealt to the warps of the grid in turn. Calls
 // `visit(pairs, pair)` for this warp's, starting from number `next`; with ONCE, for the first only.
 template <bool ONCE, bool GATED, int INDEX, Format FIRST, Format... REST, class Visit>
-DEVICE void for_own_pairs(const LinearArgs &a, int expert, int next, Visit visit) {
-    Pairs<Codec<FIRST>, GATED> pairs = {a.matrices[INDEX], a.matrices[INDEX + GATED], a.columns, a.routing.experts, expert};
+DEVICE void for_own_pairs(const LinearArgs &a, int expert, int home, int next, Visit visit) {
+    Pairs<Codec<FIRST>, GATED> pairs = {a.matrices[INDEX], a.matrices[INDEX + GATED], a.routing, a.columns, expert, home};
     for (; next < pairs.count(); next += gridDim.x * (MATVEC_THREADS / WARP)) {
         visit(pairs, next);
         if (ONCE) return;
     }
-    if constexpr (!GATED && sizeof...(REST) > 0) for_own_pairs<ONCE, GATED, INDEX + 1, REST...>(a, expert, next - pairs.count(), visit);
+    if constexpr (!GATED && sizeof...(REST) > 0) for_own_pairs<ONCE, GATED, INDEX + 1, REST...>(a, expert, home, next - pairs.count(), visit);
 }
 
 template <bool GATED, Format FIRST, Format... REST> DEVICE void matvec(const LinearArgs &a, const Frame &frame) {
     extern __shared__ uint4 shared[];
     int start = warp_id() * gridDim.x + blockIdx.x, slots = ceil_div(a.columns, 4 * GROUP) * 4;
     auto request = [](const auto &pairs, int pair) { pairs.request(pair); };
-    if (!a.routing.ids) for_own_pairs<true, GATED, 0, FIRST, REST...>(a, 0, start, request);
+    if (!a.routing.ids) for_own_pairs<true, GATED, 0, FIRST, REST...>(a, 0, 0, start, request);
     if (a.norm && threadIdx.x == 0 && blockIdx.x == 0) prefetch(a.norm, a.columns * sizeof(float));
     Span span(frame);
 
     // An expert is known only now. Where the chosen ones fit in L2 together, a warp requests all its rows.
-    int expert = a.routing.ids ? EXPERT_OF(&a.routing, blockIdx.y) : 0;
+    int expert = a.routing.ids ? EXPERT_OF(&a.routing, blockIdx.y) : 0, home = home_of(a.routing, expert);
+    if (home < 0) return;
     if (a.routing.ids && (u64)a.slots * a.matrices[0].rows * a.columns <= SMALL_EXPERTS)
-        for_own_pairs<false, GATED, 0, FIRST, REST...>(a, expert, start, request);
+        for_own_pairs<false, GATED, 0, FIRST, REST...>(a, expert, home, start, request);
 
     Input in = {a.x + (u64)(blockIdx.y / (a.slots / a.tokens)) * a.x_stride, a.norm, a.columns, {shared, shared + slots}, (float2 *)(shared + 2 * slots)};
     float squares = 0, factor = 1;
@@ -175,5 +175,5 @@ template <bool GATED, Format FIRST, Format... REST> DEVICE void matvec(const Lin
     else __syncthreads();
 
     for_own_pairs<false, GATED, 0, FIRST, REST...>(
-        a, expert, start, [&](const auto &pairs, int pair) { pairs.multiply(pair, in, factor, a.residual, a.gated); });
+        a, expert, home, start, [&](const auto &pairs, int pair) { pairs.multiply(pair, in, factor, a.residual, a.gated); });
 }
