@@ -10,6 +10,7 @@ LIMITS_PATH = Path(__file__).with_name("op_limits.h")
 _LIMITS = CDefinitions(LIMITS_PATH)
 
 WEIGHT_TYPES = _LIMITS.enums["Format"]
+DENSE_TYPES = ("F32", "F16", "BF16", "F8_E4M3")  # a weight is one float, and meets float activations
 MAX_EXPERTS: int = _LIMITS.MAX_EXPERTS
 MAX_HEAD_SIZE: int = _LIMITS.MAX_HEAD_SIZE
 MAX_PROJECTIONS: int = _LIMITS.MAX_PROJECTIONS
