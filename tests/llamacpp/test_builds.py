@@ -26,17 +26,21 @@ def server_line(flags, build=CURRENT, **options):
     return shlex.join(server_arguments(Placement.parse(flags), 4096, 512, 6, build, **options))
 
 
+def pinning(build):
+    return build.load_arguments("none")
+
+
 def test_the_named_builds():
     assert read_build() is read_build("current") is read_build(CURRENT) is CURRENT and read_build("Older") is OLDER
-    assert (CURRENT.has_expert_cache, CURRENT.has_cpu_share, CURRENT.pinning) == (True, True, ["-lm", "none"])
-    assert (OLDER.has_expert_cache, OLDER.has_cpu_share, OLDER.pinning) == (False, False, ["--no-mmap"])
+    assert (CURRENT.has_expert_cache, CURRENT.has_cpu_share, pinning(CURRENT)) == (True, True, ["-lm", "none"])
+    assert (OLDER.has_expert_cache, OLDER.has_cpu_share, pinning(OLDER)) == (False, False, ["--no-mmap"])
     assert len({CURRENT, OLDER, replace(OLDER, name="mine")}) == 2
 
 
 def test_a_real_build_is_read_and_lists_every_flag_that_is_written_for_it():
     server = tool("llama-server")
     build = read_build(server)
-    assert build.flags >= CURRENT.flags & OLDER.flags and build.pinning in (CURRENT.pinning, OLDER.pinning)
+    assert build.flags >= CURRENT.flags & OLDER.flags and pinning(build) in (pinning(CURRENT), pinning(OLDER))
     usage = {
         name: subprocess.check_output([tool(name), "--help"], text=True) for name in ("llama-server", "llama-bench")
     }
@@ -57,9 +61,9 @@ def test_a_folder_or_any_of_its_programs_gives_the_build(tmp_path):
     build = read_build(tmp_path)
     assert build == read_build(server) == read_build(str(bench))
     assert build.has_cpu_share and build.cache_types == {"f16", "q8_0", "q4_0"} and "--no-mmap" not in build.flags
-    assert (build.pinning, build.load_arguments("none", for_bench=True)) == (["-lm", "none"], ["-mmp", "0"])
+    assert (pinning(build), build.load_arguments("none", for_bench=True)) == (["-lm", "none"], ["-mmp", "0"])
     server.unlink()
-    assert not read_build(bench).has_expert_cache and read_build(bench).pinning == ["--no-mmap"]
+    assert not read_build(bench).has_expert_cache and pinning(read_build(bench)) == ["--no-mmap"]
 
 
 def test_a_much_older_build_gets_only_what_it_knows(tmp_path):

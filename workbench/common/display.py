@@ -19,6 +19,19 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def consecutive_runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """Return the first and the last of each run of consecutive numbers."""
+    held = set(numbers)
+    firsts = sorted(number for number in held if number - 1 not in held)
+    lasts = sorted(number for number in held if number + 1 not in held)
+    return list(zip(firsts, lasts, strict=True))
+
+
+def block_ranges(blocks: Iterable[int]) -> str:
+    """Return numbers as `0-3, 7`."""
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in consecutive_runs(blocks))
+
+
 def sentence(text: str) -> str:
     """A clause with a capital and a full stop."""
     return f"{text[:1].upper()}{text[1:]}."

@@ -54,7 +54,10 @@ class Situation:
     machine: Machine | None
     is_machine_named: bool
     asked_depth: int | None
+    # By the command's text.
     _setups: dict[str, Setup] = field(default_factory=dict, init=False, repr=False)
+    _buffers: dict[str, list[Buffer]] = field(default_factory=dict, init=False, repr=False)
+    _predictions: dict[str, Prediction] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def can_predict(self) -> bool:
@@ -129,7 +132,9 @@ class Situation:
         return corrections
 
     def buffers(self, command: Command) -> list[Buffer]:
-        return self.setup(command).buffers(self.machine) if self.model else []
+        if command.shown_text not in self._buffers:
+            self._buffers[command.shown_text] = self.setup(command).buffers(self.machine) if self.model else []
+        return self._buffers[command.shown_text]
 
     def vram_needed(self, command: Command) -> dict[str, int] | None:
         """Without a model, only the log's own command can be sized."""
@@ -189,8 +194,11 @@ class Situation:
 
     def predicted(self, command: Command) -> Prediction:
         assert self.machine is not None
-        prompt = max(min(PROMPT, self._slot_context // 2), 1)
-        return Prediction(*self.setup(command).priced(self.machine, self.depth, prompt))
+        if command.shown_text not in self._predictions:
+            prompt = max(min(PROMPT, self._slot_context // 2), 1)
+            priced = self.setup(command).priced(self.machine, self.depth, prompt)
+            self._predictions[command.shown_text] = Prediction(*priced)
+        return self._predictions[command.shown_text]
 
     def predicted_for_logged_prompt(self) -> Prediction | None:
         request = from_log.longest_requests(self.log)[1] if self.log else None

@@ -11,6 +11,7 @@ from ..llamacpp.editing import Changes
 from ..llamacpp.known_flags import BENCH
 from ..planning.candidates import USUAL_BATCH
 from ..planning.engines import total_bytes
+from ..planning.settings import PINNING_RESERVE
 from . import from_log
 from .situation import Situation
 
@@ -212,8 +213,8 @@ def unpinned_weights(situation: Situation, command: Command) -> Iterator[Suspect
         return
     if not situation.can_predict and not (_log_has_blocks_on_cpu(situation) or command.placement.rules):
         return
-    if situation.ram is not None and situation.ram_needed(command) + 2 * _SYSTEM_RAM > situation.ram:
-        return  # pinned memory cannot be paged out
+    if situation.ram is not None and situation.ram_needed(command) + PINNING_RESERVE > situation.ram:
+        return
     is_older = situation.log.model.has_mmap_switch if situation.log else command.has("--mlock") or command.has("--mmap")
     evidence = "the CPU's weights are mapped from the file, so a prompt sends them to the GPU through a second copy"
     if is_older:

@@ -1,7 +1,7 @@
 """Emulates llama.cpp's --fit, which shortens the context and then moves weights, by memory alone."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -28,9 +28,17 @@ def fitted_context(
     return max(context - context % (CONTEXT_PADDING * placement.cache_streams), least, CONTEXT_PADDING)
 
 
-def filled_split(layer_bytes: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...]:
-    """Return each GPU's count of layers when the GPUs are filled from the last. The first gets all that is left."""
-    left, counts = list(layer_bytes), []
+def filled_split(
+    placement: Placement, blocks: int, sizes: Iterable[tuple[int | None, int]], rooms: Sequence[int]
+) -> tuple[int, ...]:
+    """Return each GPU's count of layers when the GPUs are filled from the last. The first gets all that is left.
+
+    `sizes` are the layer and the bytes of each thing that the placement puts on a GPU.
+    """
+    layer_bytes = [0] * (blocks + 1)
+    for layer, nbytes in sizes:
+        layer_bytes[blocks if layer is None else layer] += nbytes
+    left, counts = layer_bytes[-(placement.gpu_layers or 0) :], []
     for room in reversed(rooms[1:]):
         count = sum(total <= room for total in accumulate(reversed(left)))
         del left[len(left) - count :]

@@ -56,11 +56,6 @@ class Build:
         """No --help lists the variable. It is of about the age of -dio, which -lm later replaced."""
         return bool({"-dio", "-lm"} & self.flags)
 
-    @property
-    def pinning(self) -> list[str]:
-        """llama-server's arguments for pinned weights."""
-        return self.load_arguments("none")
-
     def load_arguments(self, mode: str, for_bench: bool = False) -> list[str]:
         """Return a load mode in this build's spelling. An older llama-bench cannot lock memory, and runs without."""
         if mode == "mmap":

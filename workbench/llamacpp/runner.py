@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 
 from ..backends.cuda.nvml import VramWatch
 from ..errors import DeviceUnavailableError, WorkbenchError
@@ -30,6 +30,17 @@ from .programs import failure_cause, program_beside, program_environment
 
 _REPEAT_STARTS = re.compile(r"llama-bench: benchmark (\d+)/(\d+): (\w+) run\b")
 _BATCHED_RESULT = re.compile(r'\{"n_kv_max".*\}')
+
+
+def _start(
+    name: str, command: Sequence[str], variables: Mapping[str, str] | None, stdout: IO[str] | int, stderr: int
+) -> subprocess.Popen[str]:
+    try:
+        return subprocess.Popen(
+            command, stdout=stdout, stderr=stderr, text=True, errors="replace", env=program_environment(variables)
+        )
+    except OSError as error:
+        raise WorkbenchError(f"cannot run {name}: {error}") from error
 
 
 def find_llama_bench(given: Executable) -> str:
@@ -96,17 +107,10 @@ class LlamaBench:
         self._vram_peaks: dict[int, int] = defaultdict(int)
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (closed by __exit__)
         try:
-            self.process = subprocess.Popen(
-                command,
-                stdout=self._output,
-                stderr=subprocess.PIPE,
-                text=True,
-                errors="replace",
-                env=program_environment(variables),
-            )
-        except OSError as error:
+            self.process = _start("llama-bench", command, variables, stdout=self._output, stderr=subprocess.PIPE)
+        except WorkbenchError:
             self._output.close()
-            raise WorkbenchError(f"cannot run llama-bench: {error}") from error
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -237,18 +241,7 @@ def _batched_rows(command: Sequence[str], variables: Mapping[str, str]) -> tuple
     """Run llama-batched-bench to its end. Return its rows, and the most VRAM that it held as it printed one."""
     watch, vram_bytes = VramWatch(), 0
     results, log = [], []
-    try:
-        process = subprocess.Popen(
-            command,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            env=program_environment(variables),
-        )
-    except OSError as error:
-        raise WorkbenchError(f"cannot run {BATCHED_BENCH}: {error}") from error
-    with process:
+    with _start(BATCHED_BENCH, command, variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:
             for line in process.stdout or ():
                 if result := _BATCHED_RESULT.search(line):

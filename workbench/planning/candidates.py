@@ -1,6 +1,5 @@
 """Prices a placement: its real schedule's memory and time, for one model, machine and workload."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -21,10 +20,11 @@ from ..model import Model
 from ..placement import Placement
 from ..program import Program
 from ..routing import ExpertCounts, ExpertTrace
-from ..schedule import Buffer, Schedule, build_schedule
+from ..schedule import Buffer, Schedule
 from .budgets import Memory
 from .engines import COST_MODELS, MARGIN, engine_buffers, total_bytes, vram_by_gpu
 from .programs import check_runs_here, program_to_plan
+from .schedules import fused_schedule
 from .server import Server
 from .workload import BOTH, Aim, Workload
 
@@ -122,7 +122,6 @@ class Pricer:
         self.program = program or program_to_plan(problem.model)
         if WORKBENCH in problem.engines:
             check_runs_here(problem.model, self.program)
-        self._schedules: dict[tuple[Placement, int], Schedule] = {}
         self.costs = self._cost_model()
         self._candidates: dict[tuple[Placement, int], Candidate] = {}
 
@@ -142,17 +141,11 @@ class Pricer:
         return options[fastest_threads(times)]
 
     def schedule(self, placement: Placement, batch: int) -> Schedule:
-        key = replace(placement.without_expert_cache(), load_mode="mmap"), batch
-        if key not in self._schedules:
-            self._schedules[key] = build_schedule(self.program, key[0], self.problem.work.context, batch, fused=True)
-        return replace(self._schedules[key], placement=placement)
+        return fused_schedule(self.program, placement, self.problem.work.context, batch)
 
     def for_engine(self, engine: str, threads: int) -> "Pricer":
-        """Return a pricer of the same problem for another engine, which shares this one's schedules."""
-        other = copy.copy(self)
-        other.problem = replace(self.problem, engine=engine, threads=threads)
-        other.costs, other._candidates = other._cost_model(), {}
-        return other
+        """Return a pricer of the same problem for another engine."""
+        return Pricer(replace(self.problem, engine=engine, threads=threads), self.program)
 
     def objective_us_on(self, machine: Machine, candidate: Candidate) -> float:
         """Return the objective of the same placement and settings on another machine."""

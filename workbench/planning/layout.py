@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from ..common.device_names import CPU, llama_cpp_name
+from ..common.display import block_ranges
 from ..common.units import format_size
 from ..program.generic.tensors import TABLES
 from ..schedule import Buffer
-from .overrides import consecutive_runs
 
 PARTS = ("attention", "KV", "FFN", "experts", "embedding", "head")
 _FFN_MATRIX = re.compile(r"ffn_(gate|up|gate_up|down)(_shexp)?\.")
@@ -48,19 +48,16 @@ def held_by_device(layout: pd.DataFrame, cards: Mapping[str, str]) -> dict[str, 
 
 def _held_in_words(layout: pd.DataFrame, is_here: pd.Series) -> str:
     """Return these rows in words, such as `experts of blocks 0-23: 8.20 GiB; embedding: 167.0 MiB`."""
-    phrases = []
+    phrases, rows = [], list(zip(layout.itertuples(), is_here, strict=True))
     for part in PARTS:
-        here = layout[is_here & (layout["part"] == part)]
-        if here.empty:
+        here = [row for row, chosen in rows if chosen and row.part == part]
+        if not here:
             continue
         which = ""
-        blocks_elsewhere = layout["layer"][~is_here & (layout["part"] == part)].dropna()
-        if len(blocks_elsewhere):
-            runs = consecutive_runs(here["layer"].dropna())
-            which = " of blocks " + ", ".join(
-                str(first) if first == last else f"{first}-{last}" for first, last in runs
-            )
-            if divided := here["layer"].isin(blocks_elsewhere).sum():
+        if blocks_elsewhere := {row.layer for row, chosen in rows if not chosen and row.part == part} - {pd.NA}:
+            blocks = [row.layer for row in here if row.layer is not pd.NA]
+            which = f" of blocks {block_ranges(blocks)}"
+            if divided := sum(block in blocks_elsewhere for block in blocks):
                 which += f" ({divided} in part)"
-        phrases.append(f"{part}{which}: {format_size(here['bytes'].sum())}")
+        phrases.append(f"{part}{which}: {format_size(sum(row.bytes for row in here))}")
     return "; ".join(phrases) or "nothing"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ..common.device_names import CPU
+from ..common.display import consecutive_runs
 from ..placement import Placement, Rule
 from .solver import Site
 from .stages import MOVABLE, Stage
@@ -66,11 +67,3 @@ def _digit_class(digits: Sequence[int]) -> str:
 
 def _either(options: Sequence[str]) -> str:
     return options[0] if len(options) == 1 else f"({'|'.join(options)})"
-
-
-def consecutive_runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    """Return the first and the last of each run of consecutive numbers."""
-    held = set(numbers)
-    firsts = sorted(number for number in held if number - 1 not in held)
-    lasts = sorted(number for number in held if number + 1 not in held)
-    return list(zip(firsts, lasts, strict=True))

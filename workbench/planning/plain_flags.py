@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 
 import numpy as np
 
@@ -74,10 +75,10 @@ class PlainFlags:
             return placement.with_shares({gpu: round(size / GIB, 2) for gpu, size in budget.vram.items()})
         estimates = self._estimates
         on_gpu = np.array(estimates.devices(placement)) != CPU
-        layer_bytes = np.bincount(estimates.stage_layers, estimates.stage_bytes * on_gpu).astype(int).tolist()
+        sizes = [(stage.layer, stage.nbytes) for stage in compress(estimates.stages, on_gpu)]
         is_in_block, rooms = estimates.stage_layers < estimates.blocks, []
         for gpu in trial.gpus:
             needs = estimates.needs(trial, gpu)
             scratch = np.where(on_gpu, needs[:, 1], needs[:, 0])
             rooms.append(budget.vram[gpu] - (scratch if gpu == trial.gpus[-1] else scratch[is_in_block]).max())
-        return replace(placement, tensor_split=filled_split(layer_bytes[-(placement.gpu_layers or 0) :], rooms))
+        return replace(placement, tensor_split=filled_split(placement, estimates.blocks, sizes, rooms))

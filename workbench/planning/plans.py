@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property
 from html import escape
 
@@ -175,7 +174,7 @@ class Plan:
         """The plan made for llama.cpp alone, if this one is for both engines and loses to it there."""
         if self.engine != BOTH or not self.machine.gpu:
             return None
-        search, work = Search(replace(self._problem, engine=LLAMA_CPP)), self._problem.work
+        search, work = self._search.changed(engine=LLAMA_CPP), self._problem.work
         other = Plan(search, self._budget, self._llama_bench, self._aim)
         this = search.pricer.price(self.placement, self.batch)
         return other if ALIKE * other._best.time_us(work, self._aim) < this.time_us(work, self._aim) else None
@@ -223,7 +222,7 @@ class Plan:
         elif sizes:
             machine, budget = settle_budget(machine, sizes, self.ram)
         is_same = work == old and machine == self.machine
-        search = self._search if is_same else Search(replace(self._problem, work=work, machine=machine))
+        search = self._search if is_same else self._search.changed(work=work, machine=machine)
         return Plan(search, budget, self._llama_bench, self._aim)
 
     def curve(self, budgets: Iterable[int | str] | None = None) -> pd.DataFrame:

@@ -3,10 +3,12 @@
 import math
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from ..common.device_names import CPU
 from ..common.engines import LLAMA_CPP
 from ..llamacpp.expert_cache import ExpertBlocks
+from ..program import Program
 from .budgets import Memory
 from .candidates import Candidate, Pricer, Problem
 from .estimates import Estimates, Finder, Setting, Trial
@@ -25,10 +27,14 @@ _SPLITS_SOLVED = 2  # of the settings and orders, the most promising; each takes
 class Search:
     """The plans for one Problem. It remembers its work, so further budgets are cheap."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.pricer = problem, Pricer(problem)
+    def __init__(self, problem: Problem, program: Program | None = None) -> None:
+        self.problem, self.pricer = problem, Pricer(problem, program)
         self.estimates = Estimates(self.pricer)
         self._settings, self._one_gpu = Settings(self.estimates), OneGpu(self.estimates)
+
+    def changed(self, **changes: Any) -> "Search":
+        """Return a search for the same model with other fields of the Problem. It shares this one's schedules."""
+        return Search(replace(self.problem, **changes), self.pricer.program)
 
     def solved(self, budget: Memory, aim: Aim | None = None) -> list[Candidate]:
         """Return candidates that fit the budget: first the recommended one, and then the others from the fastest."""

@@ -13,13 +13,13 @@ from .candidates import USUAL_BATCH, Problem
 from .estimates import Estimates, Setting
 from .stages import streaming_us
 
-SYSTEM_RAM = 4 * GIB  # that pinned weights, which cannot be paged out, leave to everything else
+PINNING_RESERVE = 4 * GIB  # of RAM that pinned weights, which cannot be paged out, leave to everything else
 _BATCHES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _THRESHOLD_BATCHES = (8, 16, *_BATCHES)
 
 
 def with_pinnable_ram(problem: Problem, budget: Memory) -> Memory:
-    return replace(budget, ram=min(budget.ram, problem.machine.cpu.memory_bytes - SYSTEM_RAM))
+    return replace(budget, ram=min(budget.ram, problem.machine.cpu.memory_bytes - PINNING_RESERVE))
 
 
 class Settings:

@@ -20,11 +20,12 @@ from ..placement import Placement
 from ..placement.placement import NO_EXPERT_CACHE
 from ..program import Program
 from ..routing import ExpertCounts, ExpertTrace
-from ..schedule import Buffer, Schedule, build_schedule
+from ..schedule import Buffer, Schedule
 from ..sources import Source
 from ..sources.outline import outline
 from .candidates import USUAL_BATCH, Candidate, Pricer, Problem
 from .engines import engine_buffers, vram_by_gpu
+from .schedules import fused_schedule
 from .server import Server
 from .server_options import ServerOptions
 from .workload import Workload
@@ -49,7 +50,7 @@ class Setup:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return build_schedule(self.program, self.placement, self.context, self.batch, fused=True)
+        return fused_schedule(self.program, self.placement, self.context, self.batch)
 
     def buffers(self, machine: Machine | None) -> list[Buffer]:
         return engine_buffers(self.schedule, self.engine, machine, self.server, self.model)
@@ -245,12 +246,12 @@ def split_by_bytes(
     placement: Placement, blocks: int, buffers: Iterable[Buffer], vram: Mapping[str, int]
 ) -> tuple[int, ...]:
     """Return the -ts that fills each GPU's `vram`, from the `buffers` of the placement as it is."""
-    layer_bytes, rooms = [0] * (blocks + 1), {gpu: vram[gpu] for gpu in placement.gpus}
+    sizes, rooms = [], {gpu: vram[gpu] for gpu in placement.gpus}
     for buffer in buffers:
         if buffer.device not in rooms:
             continue
         if buffer.kind in ("weight", "kv", "state"):
-            layer_bytes[-1 if buffer.layer is None else buffer.layer] += buffer.bytes
+            sizes.append((buffer.layer, buffer.bytes))
         else:
             rooms[buffer.device] -= buffer.bytes
-    return filled_split(layer_bytes[-(placement.gpu_layers or 0) :], list(rooms.values()))
+    return filled_split(placement, blocks, sizes, list(rooms.values()))

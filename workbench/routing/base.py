@@ -3,11 +3,11 @@
 import numbers
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from ..common.display import counted, facts_html, printable
+from ..common.display import block_ranges, counted, facts_html, printable
 from ..errors import WorkbenchError, whole_number
 from ..model import Model
 from ..model.config import MAX_BLOCKS
@@ -31,13 +31,6 @@ def check_shares(shares: Any) -> list[float]:
     if not given:
         raise WorkbenchError("shares is an empty list")
     return [check_share(share) for share in given]
-
-
-def block_ranges(blocks: Sequence[int]) -> str:
-    """Return ascending numbers as `0-3, 7`."""
-    starts = [block for block in blocks if block - 1 not in blocks]
-    ends = [block for block in blocks if block + 1 not in blocks]
-    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
 
 
 class RoutingData(ABC):
@@ -87,7 +80,7 @@ class RoutingData(ABC):
             return f"it is of a model with {counted(self.model_blocks, 'block')}, and this one has {total}"
         needed = set() if self.model_blocks else {block for block in experts if block < running}
         if not needed <= set(self.blocks) <= experts.keys():
-            theirs = block_ranges(sorted(experts))
+            theirs = block_ranges(experts)
             return f"it covers blocks {block_ranges(self.blocks)}, and the model has experts in blocks {theirs}"
         for block in self.blocks:
             if experts[block] != self.experts_per_block:
