@@ -64,7 +64,7 @@ def rewrite(model, path, metadata=None, tensors=None):
         key: list(value)
         if isinstance(value, StringArray)
         else value.tolist()
-        if isinstance(value, np.ndarray)
+        if isinstance(value, np.ndarray) and value.dtype != np.uint64
         else value
         for key, value in model.metadata.items()
     } | (metadata or {})

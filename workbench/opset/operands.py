@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from ..common.units import ceil_div
 from ..model.tensor import Tensor
-from .limits import KV_GROUP
+from .limits import DENSE_TYPES, KV_GROUP
 
 VALUE_BYTES = 4  # activations are float32, token ids int32
 KV_TYPES = ("f16", "q8_0")  # that our kernels take
@@ -191,4 +191,4 @@ class StateSpec(CacheOrState):
 
 def is_dense(tensor: Tensor) -> bool:
     """Dense weights meet float activations; the others meet activations quantised to 8 bits."""
-    return tensor.dtype in ("F32", "F16", "BF16")
+    return tensor.dtype in DENSE_TYPES

@@ -32,6 +32,9 @@ def write_gguf(
     for key, value in metadata.items():
         if value is None:
             continue
+        if isinstance(value, np.ndarray) and value.dtype == np.uint64:  # llama.cpp takes these in no other type
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+            continue
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     for tensor in tensors:

@@ -6,6 +6,7 @@ from typing import Any
 from ...common.units import ceil_div, format_size, round_up
 from ...errors import UnsupportedError
 from ...opset.experts import most_slot_groups
+from ...opset.limits import DENSE_TYPES
 from ..args import C
 from ..base import Call
 from . import sources
@@ -96,7 +97,7 @@ def _row_sets(a: Any, size: int) -> int:
 def _matvec(call: Call, chip: Chip) -> Launch:
     a = call.args
     kernel = sources.linear("matvec", call.formats, bool(a.gated))
-    is_dense = a.matrices[0].format in (C.F32, C.F16, C.BF16)
+    is_dense = call.formats[0] in DENSE_TYPES
     shared = 0 if is_dense else round_up(a.columns, 128) // 32 * 40
     if shared + _MATVEC_STATIC_SHARED > chip.shared_bytes:
         raise UnsupportedError(

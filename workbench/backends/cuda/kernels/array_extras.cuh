@@ -7,7 +7,7 @@
 namespace arrays {
 
 // A thread decodes a group. A warp's groups pass through shared memory, so that its stores are contiguous.
-template <Format FORMAT> DEVICE void widen(const DequantiseArgs &a, const Frame &frame) {
+template <Format FORMAT> DEVICE void widen_groups(const DequantiseArgs &a, const Frame &frame) {
     typedef Codec<FORMAT> F;
     __shared__ float staged[THREADS / WARP][WARP][GROUP + 1];
     Span span(frame);
@@ -25,6 +25,16 @@ template <Format FORMAT> DEVICE void widen(const DequantiseArgs &a, const Frame 
             if (first + from < groups)
                 store_as<4>(a.out_type, a.out, first * (GROUP / 4) + pack, [&](int i) { return own[from][pack % (GROUP / 4) * 4 + i]; });
         }
+    }
+}
+
+template <Format FORMAT> DEVICE void widen(const DequantiseArgs &a, const Frame &frame) {
+    if constexpr (Codec<FORMAT>::DENSE) {
+        Span span(frame);
+        for (u32 at = blockIdx.x * THREADS + threadIdx.x; at < (u32)a.rows * a.columns; at += gridDim.x * THREADS)
+            store_one(a.out_type, a.out, at, Codec<FORMAT>::at({(const u8 *)a.data, nullptr}, at));
+    } else {
+        widen_groups<FORMAT>(a, frame);
     }
 }
 
