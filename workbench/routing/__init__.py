@@ -4,7 +4,8 @@ from .counts import ExpertCounts
 from .llama_cpp_policy import LlamaCppPolicy
 from .policies import DecayingCounts, FixedSet, LeastRecentlyUsed
 from .reading import RoutingSource, read_routing
-from .simulator import Policy
+from .simulator import Policy, TokenPolicy
+from .steady import SteadyCounts
 from .trace import POLICIES, ExpertTrace
 
 __all__ = [
@@ -17,5 +18,7 @@ __all__ = [
     "LlamaCppPolicy",
     "Policy",
     "RoutingSource",
+    "SteadyCounts",
+    "TokenPolicy",
     "read_routing",
 ]

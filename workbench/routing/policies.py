@@ -34,6 +34,9 @@ class FixedSet:
     def update(self, block: int, chosen: Sequence[int], missed: Sequence[int]) -> Changes:
         return self._members.intersection(missed), ()
 
+    def update_token(self, chosen: np.ndarray, missed: np.ndarray) -> Changes:
+        return self._members.intersection(missed.tolist()), ()
+
 
 class LeastRecentlyUsed:
     """Admits every miss, and evicts the expert that has gone longest without being chosen."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,17 +14,19 @@ from .counts import ExpertCounts
 from .files import MAX_CHOICES, FilePath, opened, read_trace, write_trace
 from .llama_cpp_policy import LlamaCppPolicy
 from .policies import DecayingCounts, FixedSet, LeastRecentlyUsed, OfflineOptimum
-from .simulator import Policy, policy_name, simulate
+from .simulator import AnyPolicy, is_policy, policy_name, simulate
+from .steady import SteadyCounts
 from .warm import GRID, warm_curve
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_NAMED: dict[str, Callable[[ExpertTrace], Policy]] = {
+_NAMED: dict[str, Callable[[ExpertTrace], AnyPolicy]] = {
     "fixed": lambda trace: FixedSet(trace.counts()),
     "lru": lambda trace: LeastRecentlyUsed(),
     "decay": lambda trace: DecayingCounts(),
     "llama.cpp": lambda trace: LlamaCppPolicy(),
+    "workbench": lambda trace: SteadyCounts(),
     "optimum": lambda trace: OfflineOptimum(trace.experts, trace.experts_per_block),
 }
 POLICIES = tuple(_NAMED)
@@ -119,25 +121,29 @@ class ExpertTrace(RoutingData):
         return ExpertCounts(counts, self.blocks, self.model_name, self.source, self.model_blocks)
 
     def hit_rates(
-        self, shares: Shares = SHARES, policies: str | Policy | Iterable[str | Policy] = POLICIES, warm_up: int = 0
+        self,
+        shares: Shares = SHARES,
+        policies: str | AnyPolicy | Iterable[str | AnyPolicy] = POLICIES,
+        warm_up: int = 0,
+        delayed: bool = False,
     ) -> pd.DataFrame:
         """Return a row for each policy and each share of all experts that a cache has room for.
 
         A policy is one of POLICIES or an object that follows `Policy`. The cache starts empty, and the first
-        `warm_up` tokens are not counted.
+        `warm_up` tokens are not counted. With `delayed`, an upload takes a token, as it does in the engine.
         """
         import pandas as pd
 
         self._require_tokens()
         warm_up, sizes = whole_number("warm_up", warm_up, least=0, most=len(self) - 1), check_shares(shares)
-        is_several = isinstance(policies, Iterable) and not isinstance(policies, str | Policy)
+        is_several = isinstance(policies, Iterable) and not isinstance(policies, str) and not is_policy(policies)
         chosen = [self._policy(policy) for policy in (policies if is_several else [policies])]  # type: ignore[union-attr]
         if not chosen:
             raise WorkbenchError("policies is an empty list")
         rows = []
         for policy in chosen:
             for share in sizes:
-                hits, uploads = simulate(self.experts, self.experts_per_block, self.slots(share), policy)
+                hits, uploads = simulate(self.experts, self.experts_per_block, self.slots(share), policy, delayed)
                 rows.append(
                     {
                         "policy": policy_name(policy),
@@ -160,10 +166,10 @@ class ExpertTrace(RoutingData):
             self._warm_curve = warm_curve(self.experts, self.experts_per_block)
         return float(np.interp(share, GRID, self._warm_curve))
 
-    def _policy(self, given: object) -> Policy:
+    def _policy(self, given: Any) -> AnyPolicy:
         if isinstance(given, str) and given in _NAMED:
             return _NAMED[given](self)
-        if isinstance(given, Policy) and not isinstance(given, type):
+        if is_policy(given):
             return given
         raise WorkbenchError(
             f"a policy is one of {', '.join(POLICIES)}, or an object with the methods start and update; "
