@@ -2,7 +2,8 @@
 
 It has its own memory, and like a GPU it does nothing until it is synchronised: a missing copy or wait
 gives wrong logits. Weights arrive by the real back end's pieces, in the real order of VRAM, and are then put back
-into the file's order for the CPU's kernels. Its timings mean nothing.
+into the file's order for the CPU's kernels. It runs the real kernels of exchange.cuh, which it tells to keep the file's
+order, and while the host waits for a flag it works on until it needs one itself. Its timings mean nothing.
 """
 
 import ctypes
@@ -10,14 +11,20 @@ import time
 
 import numpy as np
 
-from workbench.backends.base import Block, Copy, WeightCopy
+from workbench.backends.args import EXCHANGE, C
+from workbench.backends.base import Block, Call, Copy, Fetch, WeightCopy, in_turn
 from workbench.backends.cpu.backend import CpuBackend, CpuQueue
 from workbench.backends.cuda.layout import BODY
-from workbench.backends.cuda.weights import VramBackend, streamed_pieces
+from workbench.backends.cuda.weights import VramBackend, stack_of, streamed_pieces
+from workbench.backends.native import NativeCall, address_of
+from workbench.backends.pinning import PinnedPages
 from workbench.errors import OutOfMemoryError
 from workbench.model.tensor import block_size
 
+from . import exchange
+
 CONTEXT_BYTES = 3 * 2**20
+_NOT_READY = 600  # CUDA's status
 
 
 def memory_of(tensor, address):
@@ -45,6 +52,8 @@ class StandInBackend(VramBackend, CpuBackend):
         super().__init__(device)
         self.capacity = capacity
         self.copies = []  # every copy made, as the driver would see it
+        self.pinned_pages, self.registered = PinnedPages(), {}
+        self.can_pin = True
 
     def allocate(self, nbytes):
         if nbytes > self.free_bytes():
@@ -78,6 +87,25 @@ class StandInBackend(VramBackend, CpuBackend):
         for tensor, address in work.targets:
             restore_file_order(tensor, address)
 
+    def pin(self, tensors):
+        def register(address, nbytes):
+            if not self.can_pin:
+                raise OutOfMemoryError("the stand-in refuses")
+            assert not any(
+                address < start + size and start < address + nbytes for start, size in self.registered.items()
+            )
+            self.registered[address] = nbytes
+
+        return self.pinned_pages.pin(tensors, register, self.registered.pop)
+
+    def stack(self, tensor, experts=1, offset=0):
+        return stack_of(tensor, experts, offset, None)
+
+    def exchange_call(self, kernel, args):
+        other = C.OtherArgs(address_of(exchange.kernel(kernel)), ctypes.addressof(args))
+        other.keep, other.collected = args, args if kernel == "collect" else None
+        return Call(C.KERNEL_OTHER, other)
+
     def copy(self, copy):
         self.copies.append((copy.direction, copy.nbytes))
         ctypes.memmove(copy.target, copy.source, copy.nbytes)
@@ -108,6 +136,7 @@ class StandInQueue(CpuQueue):
         super().__init__(backend.library, 1)
         self._backend, self._waiting = backend, []
         self.activate = backend.activate
+        self.query = NativeCall(ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._work_on), 0)
         self._control = backend.allocate(256)  # a real queue keeps its position and stamps in VRAM
         self.device_bytes = self._control.nbytes
 
@@ -119,8 +148,13 @@ class StandInQueue(CpuQueue):
         steps = []
         for index, item in enumerate(work):
             stamp = None if first_stamp is None else first_stamp + 2 * index
-            is_copy = isinstance(item, Copy | WeightCopy)
-            steps.append(self._copier(item, stamp) if is_copy else super().prepare([item], stamp, True))
+            if isinstance(item, Copy | WeightCopy):
+                step = self._copier(item, stamp)
+            elif isinstance(item, Fetch):
+                step = in_turn([CpuQueue.prepare(self, [call], stamp, True) for call in item.calls])
+            else:
+                step = super().prepare([item], stamp, True)
+            steps.append((step, getattr(getattr(item, "args", None), "collected", None)))
         return lambda: self._waiting.extend(steps)
 
     def prepare_in_range(self, *arguments):
@@ -130,7 +164,7 @@ class StandInQueue(CpuQueue):
         def take():
             self._stamps[self._stamp_base + stamp] = time.perf_counter_ns()
 
-        return lambda: self._waiting.append(take)
+        return lambda: self._waiting.append((take, None))
 
     def _copier(self, copy, stamp):
         def run():
@@ -144,7 +178,17 @@ class StandInQueue(CpuQueue):
 
         return run
 
+    def _work_on(self, stream):
+        while self._waiting:
+            step, crossing = self._waiting[0]
+            flags = crossing and EXCHANGE.Flags.from_address(crossing.flags)
+            if flags and flags.answered < crossing.number and flags.state == EXCHANGE.RUNNING:
+                return _NOT_READY
+            self._waiting.pop(0)
+            step()
+        return 0
+
     def synchronize(self):
         waiting, self._waiting = self._waiting, []
-        for step in waiting:
+        for step, _ in waiting:
             step()

@@ -42,6 +42,11 @@ class FakeCuda:
             cuGraphLaunch=_native(2, lambda graph, stream: self._start("a graph", graph, stream)),
             cuMemcpyHtoDAsync_v2=_native(4, lambda target, _, n, stream: self._check("an upload", target, stream)),
             cuMemcpyDtoHAsync_v2=_native(4, lambda _, source, n, stream: self._check("a download", source, stream)),
+            cuMemHostRegister_v2=_native(3, lambda address, nbytes, flags: self._check_portable(flags)),
+            cuMemHostGetDevicePointer_v2=_native(3, lambda out, address, _: _write(out, address)),
+            cuStreamQuery=_native(1, lambda stream: self._check("a query", stream)),
+            cuEventRecord=_native(2, lambda event, stream: self._check("an event", event, stream)),
+            cuStreamWaitEvent=_native(3, lambda stream, event, _: self._check("a wait for an event", stream, event)),
             cuStreamSynchronize=_native(1, lambda stream: self._check("a wait", stream)),
         )
 
@@ -55,6 +60,7 @@ class FakeCuda:
             setDevice=self._set_device,
             memGetInfo=lambda: (2**30, 2**30),
             malloc=lambda nbytes: self._handle(),
+            hostUnregister=lambda address: None,
             free=lambda address: None,
             memsetAsync=lambda address, value, nbytes, stream: self._check("a memset", address, stream),
         )
@@ -87,9 +93,12 @@ class FakeCuda:
         if function in self._clock_kernels:
             _write(_read(arguments), time.perf_counter_ns())
 
-    def _pinned(self, nbytes, flags=0):
+    def _check_portable(self, flags):
         if not flags & 1:
             self.violations.append("memory is pinned for one GPU only")
+
+    def _pinned(self, nbytes, flags=0):
+        self._check_portable(flags)
         return bytearray(nbytes)
 
     def _raw_kernel(self, source, name, options):
@@ -112,7 +121,7 @@ class FakeCuda:
     def _event(self, disable_timing=False):
         handle = self._handle()
         return SimpleNamespace(
-            record=lambda stream: self._check("an event", handle, stream.ptr), synchronize=lambda: None
+            ptr=handle, record=lambda stream: self._check("an event", handle, stream.ptr), synchronize=lambda: None
         )
 
     def _stream(self, non_blocking):
@@ -124,8 +133,6 @@ class FakeCuda:
 
         return SimpleNamespace(
             ptr=handle,
-            record=lambda: self._check("a new event", handle) or self._event(),
-            wait_event=lambda event: None,
             synchronize=lambda: None,
             begin_capture=lambda mode: self._check("a capture", handle),
             end_capture=end_capture,

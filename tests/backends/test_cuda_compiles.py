@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from workbench.backends.cuda import sources
+from workbench.backends.cuda.exchange_launches import EXCHANGE_KERNELS
 from workbench.backends.cuda.layout import pieces
 from workbench.opset.limits import WEIGHT_TYPES
 
@@ -16,6 +17,7 @@ from ..support import random_tensor
 ARCHS = ["sm_61", "sm_75", "sm_90", "sm_120"]
 FIXED = [value for value in vars(sources).values() if isinstance(value, sources.KernelSpec)]
 FAMILIES = {
+    "exchange": list(EXCHANGE_KERNELS.values()),
     "rows": FIXED + [sources.gather(dtype) for dtype in WEIGHT_TYPES] + [sources.delta_rule(21)],
     "attention": [
         sources.attention(stage, keys, values, rows[stage == "prefill"], latent=keys[0] == 576)

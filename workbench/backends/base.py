@@ -73,8 +73,15 @@ class WeightCopy:
     work before has finished, only those experts are copied.
     """
 
-    targets: tuple[tuple[Tensor, int], ...]
+    targets: Iterable[tuple[Tensor, int]]  # read each time that it runs
     chosen: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Kernels that read weights from pinned memory. It is ordered as a WeightCopy is, but needs no host."""
+
+    calls: tuple[Call, ...]
 
 
 CompoundStep = Call | Callable[[], None]  # a function is a library's or a user's, and puts its own work on the queue
@@ -87,7 +94,7 @@ class Compound:
     steps: tuple[CompoundStep, ...]
 
 
-Work = Call | Copy | WeightCopy | Compound
+Work = Call | Copy | WeightCopy | Fetch | Compound
 
 
 def in_turn(steps: Sequence[Callable[[], None]]) -> Callable[[], None]:
@@ -146,6 +153,7 @@ class Queue(ABC):
         """Called before the first stamp of each reading is taken."""
 
     synchronize: Callable[[], None]  # of an asynchronous queue: waits for all work
+    query: Any  # of an asynchronous queue: a NativeCall whose status says whether work is under way
     activate: Callable[[], None]  # of an asynchronous queue: lets its batches start after another GPU's
 
     def drain(self) -> None:
@@ -195,6 +203,18 @@ class Backend(ABC):
     def count_copies(self, work: WeightCopy) -> int:
         """How many copies the driver will see. The host makes none."""
         return 0
+
+    def pin(self, tensors: list[Tensor]) -> list[Block]:
+        """Let a GPU's kernels read tensors where they are, while the blocks live. Raises OutOfMemoryError if not."""
+        raise NotImplementedError
+
+    def exchange_call(self, kernel: str, args: Any) -> Call:
+        """A GPU's call of one of the kernels whose arguments exchange_args.h defines."""
+        raise NotImplementedError
+
+    def stack(self, tensor: Tensor, experts: int = 1, offset: int = 0) -> Any:
+        """The Stack by which a GPU fetches one of so many equal parts of a pinned tensor."""
+        raise NotImplementedError
 
     @abstractmethod
     def open_queue(self, threads: int) -> Queue: ...

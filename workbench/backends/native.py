@@ -36,17 +36,30 @@ def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+def _links(calls: Sequence[NativeCall]) -> np.ndarray:
+    links = np.zeros(len(calls), _LINK)
+    for link, call in zip(links, calls, strict=True):
+        link["function"] = address_of(call.function)
+        link["args"][: len(call.args)] = call.args
+    return links
+
+
+def sequence(library: ctypes.CDLL, calls: Sequence[NativeCall]) -> NativeCall:
+    """Return one call that makes these in turn. None of them may pause, and all must mean the same by a status."""
+    links = _links(calls)
+    return NativeCall(
+        library.run_sequence, links.ctypes.data, len(links), keep=(links, calls), explain=calls[0].explain
+    )
+
+
 class Chain:
     """Native calls in a row, each inside its NVTX range if it has one."""
 
     def __init__(
         self, library: ctypes.CDLL, nvtx: ctypes.CDLL, calls: Sequence[tuple[NativeCall, RangeAttributes | None]]
     ) -> None:
-        self._calls, self._links = calls, np.zeros(len(calls), _LINK)
-        for link, (call, attributes) in zip(self._links, calls, strict=True):
-            link["function"] = address_of(call.function)
-            link["range"] = ctypes.addressof(attributes) if attributes else 0
-            link["args"][: len(call.args)] = call.args
+        self._calls, self._links = calls, _links([call for call, _ in calls])
+        self._links["range"] = [ctypes.addressof(attributes) if attributes else 0 for _, attributes in calls]
         self._run = library.run_chain
         self._arguments = ctypes.c_void_p(self._links.ctypes.data), len(calls), nvtx.nvtxRangePushEx, nvtx.nvtxRangePop
         start = self._links["start"]  # the end follows it

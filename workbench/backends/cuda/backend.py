@@ -14,12 +14,15 @@ import numpy as np
 from ...common.topology import default_threads
 from ...common.units import ceil_div, format_size
 from ...errors import DeviceUnavailableError, OutOfMemoryError
+from ...model import Tensor
 from ..args import C
 from ..base import Block, Call, Copy, HostBlock, Queue
 from ..native import NativeCall
+from ..pinning import PINNED_PAGES
 from . import sources
 from .array_launches import plan_array_launches
-from .driver import driver_call, driver_version, import_cupy
+from .driver import driver_call, driver_version, import_cupy, register_pages
+from .exchange_launches import plan_exchange_launches
 from .launches import Chip
 from .layout import PIECE_BYTES, Piece
 from .nvml import Nvml
@@ -122,6 +125,17 @@ class CudaBackend(VramBackend):
         except self.runtime.CUDARuntimeError as error:
             raise OutOfMemoryError(f"cannot pin {format_size(nbytes)} of host memory: {error}") from None
         return HostBlock(np.frombuffer(self.cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes))
+
+    def pin(self, tensors: list[Tensor]) -> list[Block]:
+        def unregister(address: int) -> None:
+            if os.getpid() == self._pid:
+                self.runtime.hostUnregister(address)
+
+        self.activate()
+        return PINNED_PAGES.pin(tensors, register_pages, unregister)
+
+    def exchange_call(self, kernel: str, args: Any) -> Call:
+        return Call(C.KERNEL_OTHER, args, launches=partial(plan_exchange_launches, kernel, args))
 
     def bind_copy(self, copy: Copy, stream: int) -> NativeCall:
         """Every copy between host and device is made through here."""

@@ -9,11 +9,12 @@ from ctypes import c_int, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
-from ...errors import DeviceUnavailableError
+from ...errors import DeviceUnavailableError, OutOfMemoryError
 from ..native import NativeCall
 from .launches import Launch
 
 _PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
+_PORTABLE, _MAPPED, _READ_ONLY = 1, 2, 8  # flags of cuMemHostRegister
 _SM_COUNT, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
 
 
@@ -100,6 +101,19 @@ def driver_call(name: str, *args: int, keep: object = None, subject: str = "") -
         return f"{subject or name} failed: {(text.value or b'').decode()}"
 
     return NativeCall(getattr(libcuda(), name), *args, keep=keep, explain=explain)
+
+
+def register_pages(address: int, nbytes: int) -> None:
+    """Pin read-only pages, so that kernels can read them at the same address."""
+    try:
+        driver_call("cuMemHostRegister_v2", address, nbytes, _PORTABLE | _MAPPED | _READ_ONLY)()
+    except RuntimeError as error:
+        raise OutOfMemoryError(f"the driver refuses ({error})") from None
+    on_gpu = c_void_p()
+    driver_call("cuMemHostGetDevicePointer_v2", ctypes.addressof(on_gpu), address, 0)()
+    if on_gpu.value != address:
+        driver_call("cuMemHostUnregister", address)()
+        raise OutOfMemoryError("this system maps pinned pages to other addresses for the GPU")
 
 
 def bind_current_context() -> NativeCall:

@@ -11,8 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...common.device_names import CPU
 from ...common.units import ceil_div
-from ..base import STAMP_CAPACITY, Call, Compound, Copy, Queue, WeightCopy, Work, in_turn
+from .. import get_backend
+from ..base import STAMP_CAPACITY, Call, Compound, Copy, Fetch, Queue, WeightCopy, Work, in_turn
+from ..native import NativeCall, sequence
 from . import sources
 from .driver import bind_current_context, bind_launch, driver_call
 from .launches import Launch, plan_launches
@@ -25,6 +28,20 @@ if TYPE_CHECKING:
 
 _NO_STAMP = -1
 _CLOCK_READINGS = 8
+
+
+class _SideStream:
+    """The stream on which weights cross, and the calls that order it as a WeightCopy is."""
+
+    def __init__(self, cuda: Any, main: int) -> None:
+        self.stream = cuda.Stream(non_blocking=True)
+        earlier, done = self._events = cuda.Event(disable_timing=True), cuda.Event(disable_timing=True)
+        self.mark = driver_call("cuEventRecord", earlier.ptr, main)  # the work that the next copy waits for
+        self.before = [driver_call("cuStreamWaitEvent", self.stream.ptr, earlier.ptr, 0), self.mark]
+        self.after = [
+            driver_call("cuEventRecord", done.ptr, self.stream.ptr),
+            driver_call("cuStreamWaitEvent", main, done.ptr, 0),
+        ]
 
 
 class CudaQueue(Queue):
@@ -44,12 +61,13 @@ class CudaQueue(Queue):
         self._begin = self._bind(Launch(sources.BEGIN_RUN, self._begun, (1,), 1))
         self._aligned = (0, 0)
         self._uploader: Uploader | None = None
-        self._earlier_work: Any = None  # an event before the last WeightCopy
+        self._side: _SideStream | None = None
+        self.query = driver_call("cuStreamQuery", self.stream.ptr)
         self.synchronize = driver_call("cuStreamSynchronize", self.stream.ptr)
 
     def _bind(
         self, launch: Launch, start: int = _NO_STAMP, end: int = _NO_STAMP, dependent: bool = False, stream: Any = None
-    ) -> Callable[[], None]:
+    ) -> NativeCall:
         frame, function = FRAME.Frame(self._control.address, start, end), self._backend.function(launch.kernel)
         return bind_launch(launch, function, frame, (stream or self.stream).ptr, dependent)
 
@@ -58,7 +76,7 @@ class CudaQueue(Queue):
         backend.activate()
         plans = [plan_launches(item, backend.chip) if isinstance(item, Call) else [] for item in work]
         backend.compile(launch.kernel for plan in plans for launch in plan)
-        recorded = repeated and not any(isinstance(item, WeightCopy | Compound) for item in work)  # those need the host
+        recorded = repeated and all(isinstance(item, Call | Copy) for item in work)
         steps: list[Callable[[], None]] = []
         dependent = False
         for index, (item, plan) in enumerate(zip(work, plans, strict=True)):
@@ -70,6 +88,8 @@ class CudaQueue(Queue):
                 dependent = False
             elif isinstance(item, WeightCopy):
                 steps.append(self._streamer(item, start, end))
+            elif isinstance(item, Fetch):
+                steps.append(self._fetcher(item, start, end))
             elif isinstance(item, Compound):
                 inner = [self.prepare([step], None, False) if isinstance(step, Call) else step for step in item.steps]
                 steps += [*self._stamp(start), *inner, *self._stamp(end)]
@@ -81,26 +101,35 @@ class CudaQueue(Queue):
     def prepare_stamp(self, stamp: int) -> Callable[[], None]:
         return self._stamp(stamp)[0]
 
-    def _stamp(self, index: int, stream: Any = None) -> list[Callable[[], None]]:
+    def _stamp(self, index: int, stream: Any = None) -> list[NativeCall]:
         launch = Launch(sources.STAMP, self._begun, (1,), 1)
         return [] if index == _NO_STAMP else [self._bind(launch, end=index, stream=stream)]
 
+    def _side_stream(self) -> _SideStream:
+        self._side = self._side or _SideStream(self._backend.cupy.cuda, self.stream.ptr)
+        return self._side
+
     def _streamer(self, work: WeightCopy, start: int, end: int) -> Callable[[], None]:
-        uploader = self._uploader = self._uploader or Uploader(self._backend, self._threads)
-        before, after = in_turn(self._stamp(start, uploader.stream)), in_turn(self._stamp(end, uploader.stream))
+        side = self._side_stream()
+        uploader = self._uploader = self._uploader or Uploader(self._backend, self._threads, stream=side.stream)
+        before = in_turn(side.before + self._stamp(start, side.stream))
+        after = in_turn(self._stamp(end, side.stream) + side.after)
 
         def run() -> None:
             if work.chosen is not None:
                 self.synchronize()
-            # In a new pass nothing earlier is under way but the launch that sets where stamps go.
-            uploader.stream.wait_event(self._earlier_work or self.stream.record())
-            self._earlier_work = self.stream.record()
             before()
             uploader.send(streamed_pieces(work))
             after()
-            self.stream.wait_event(uploader.stream.record())
 
         return run
+
+    def _fetcher(self, work: Fetch, start: int, end: int) -> NativeCall:
+        side = self._side_stream()
+        launches = [launch for call in work.calls for launch in plan_launches(call, self._backend.chip)]
+        starts = [start] + [_NO_STAMP] * (len(launches) - 1)
+        bound = [self._bind(launch, at, end, stream=side.stream) for launch, at in zip(launches, starts, strict=True)]
+        return sequence(get_backend(CPU).library, [*side.before, *bound, *side.after])  # type: ignore[attr-defined]
 
     def _record(self, run: Callable[[], None]) -> Callable[[], None]:
         # Relaxed, because the garbage collector may free some other block while the graph is recorded.
@@ -114,10 +143,12 @@ class CudaQueue(Queue):
 
     def begin(self, position: int, stamp_base: int) -> None:
         self._backend.activate()
-        self.position, self._earlier_work = position, None
+        self.position = position
         if (position, stamp_base) != (self._begun.position, self._begun.first_stamp):
             self._begun.position, self._begun.first_stamp = position, stamp_base
             self._begin()
+        if self._side:
+            self._side.mark()
 
     def view(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         cupy = self._backend.cupy
@@ -130,8 +161,8 @@ class CudaQueue(Queue):
     def drain(self) -> None:
         self._backend.activate()
         self._begun.position = -1  # an interrupted `begin` may not have reached the device
-        if self._uploader:
-            self._uploader.stream.synchronize()
+        if self._side:
+            self._side.stream.synchronize()
         self.synchronize()
 
     def align_clock(self) -> None:

@@ -1,7 +1,6 @@
 """Moves weights to the GPU through a ring of pinned buffers.
 
-Threads copy the next pieces out of the mapped file while earlier ones cross the bus, so neither a whole
-tensor nor the file is ever pinned.
+Threads copy the next pieces out of the mapped file while earlier ones cross the bus, so nothing else need be pinned.
 """
 
 from __future__ import annotations
@@ -9,7 +8,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,10 +22,10 @@ BUFFERS = 16
 
 
 class Uploader:
-    def __init__(self, backend: CudaBackend, threads: int, buffers: int = BUFFERS) -> None:
+    def __init__(self, backend: CudaBackend, threads: int, buffers: int = BUFFERS, stream: Any = None) -> None:
         self._backend = backend
         backend.activate()  # streams and events belong to the GPU that is current when they are made
-        self.stream = backend.cupy.cuda.Stream(non_blocking=True)
+        self.stream = stream or backend.cupy.cuda.Stream(non_blocking=True)
         self._memory = backend.allocate_host(buffers * PIECE_BYTES)
         self._sent = [backend.cupy.cuda.Event(disable_timing=True) for _ in range(buffers)]
         self._fillers = ThreadPoolExecutor(min(threads, buffers))

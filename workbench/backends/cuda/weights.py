@@ -4,11 +4,14 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 from ...common.units import round_up
 from ...model import Tensor, pages
+from ...model.tensor import block_size
+from ..args import EXCHANGE
 from ..base import Backend, Resident, WeightCopy
-from .layout import Piece, pieces
+from .layout import BODY, Piece, pieces
 from .uploader import BUFFERS
 
 _ALIGNMENT = 256
@@ -31,6 +34,19 @@ class VramBackend(Backend):
     def count_copies(self, work: WeightCopy) -> int:
         any_experts = None if work.chosen is None else range(len(work.chosen))  # each takes as many pieces
         return sum(1 for _ in _pieces_of(work, any_experts))
+
+    def stack(self, tensor: Tensor, experts: int = 1, offset: int = 0) -> Any:
+        return stack_of(tensor, experts, offset, BODY.get(tensor.dtype))
+
+
+def stack_of(tensor: Tensor, experts: int, offset: int, body: range | None) -> Any:
+    """Without a `body` the bytes keep their order, and go as whole words if they can."""
+    nbytes = tensor.nbytes // experts
+    if body is None:
+        block_bytes, body = (16, range(16)) if nbytes % 16 == 0 else (1, range(0))
+    else:
+        block_bytes = block_size(tensor.dtype)[1]
+    return EXCHANGE.Stack(tensor.data.ctypes.data, nbytes // block_bytes, block_bytes, body.start, len(body), offset)
 
 
 def streamed_pieces(work: WeightCopy) -> Iterator[Piece]:

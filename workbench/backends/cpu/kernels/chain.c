@@ -17,15 +17,26 @@ typedef struct {
     int status;
 } Link;
 
+static int call(const Link *link) {
+    const int64_t *a = link->args;
+    return ((Function)link->function)(a[0], a[1], a[2], a[3], a[4], a[5]);
+}
+
+/* Short calls that count as one link. Returns the first status that is not 0. */
+EXPORT int run_sequence(const Link *links, intptr_t count) {
+    int status = 0;
+    for (int n = 0; n < count && !status; n++) status = call(links + n);
+    return status;
+}
+
 /* Starts at link `first`, which `resumes` if it has paused. Returns the link that failed or paused or is due
  * after a pause, and at the end `count`. */
 EXPORT int run_chain(Link *links, int count, int (*push)(const void *), int (*pop)(void), int first, int resumes) {
     int64_t deadline = clock_ns() + pause_ns;
     for (Link *link = links + first; link < links + count; link++, resumes = 0) {
-        const int64_t *a = link->args;
         if (link->range) push(link->range);
         if (!resumes) link->start = clock_ns();
-        link->status = ((Function)link->function)(a[0], a[1], a[2], a[3], a[4], a[5]);
+        link->status = call(link);
         link->end = clock_ns();
         if (link->range) pop();
         if (link->status) return link - links;

@@ -50,6 +50,10 @@ struct Span {
         asm volatile("griddepcontrol.wait;" ::: "memory");
         asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+        restart();
+    }
+
+    DEVICE void restart() const {
         if (frame.start_stamp >= 0 && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0)
             stamps_of(frame)[first_stamp + frame.start_stamp] = clock_ns();
     }

@@ -1,0 +1,109 @@
+/* What the CPU and a GPU share while they work at the same time: flags, and the experts that cross the link.
+ * In the plain form of args.h. The GPU reads and writes pinned host memory directly. */
+#pragma once
+
+#define RUNNING 0
+#define TIMED_OUT 1
+#define CANCELLED 2
+
+/* In pinned memory, and zero when a token starts. Each side writes its own cache line. */
+typedef struct {
+    int posted; /* rows that the GPU has written */
+    int padding[31];
+    int answered; /* segments that the CPU has finished */
+    int state;    /* once it is not RUNNING, the GPU waits for nothing */
+} Flags;
+
+/* A row on its way. `post` sets `posted` to `number` after it; `collect` first waits for `answered` to be that. */
+typedef struct {
+    const float *source;
+    float *target;
+    Flags *flags;
+    int count;
+    int number;
+    int patience_ms;
+} CrossingArgs;
+
+/* A matrix of each expert, end to end in pinned memory as in the file. In VRAM each block's body is stored apart. */
+typedef struct {
+    const void *data;
+    int blocks; /* of one expert */
+    int block_bytes;
+    int body_start;
+    int body_bytes; /* a multiple of 16 */
+    int offset;     /* in the expert's home */
+} Stack;
+
+typedef struct {
+    Stack stack; /* as if of one expert */
+    void *target;
+} FetchTensorArgs;
+
+/* Expert e of the b-th cached block has the id b * experts + e. */
+typedef struct {
+    void *memory;
+    const Stack *stacks; /* [cached blocks][matrices], in VRAM */
+    int matrices;
+    int experts;
+    int home_bytes;
+} ExpertPool;
+
+typedef struct {
+    int id;
+    int home;
+} Move;
+
+/* In pinned memory, so that a launch need not change. The moves follow it directly. */
+typedef struct {
+    int count;
+    int pass; /* a number that no earlier pass had */
+    int made; /* written by the GPU: the moves that were not dropped */
+    int padding;
+} MoveList;
+
+typedef struct {
+    ExpertPool pool;
+    MoveList *list;
+    const int *unused; /* optional; by id, the last pass that was found not to need the expert */
+} FetchArgs;
+
+/* Finds the experts of one block that no token has chosen. */
+typedef struct {
+    const float *ids; /* as in Routing */
+    const MoveList *list;
+    int *unused; /* the block's own */
+    int tokens;
+    int stride;
+    int used;
+    int experts;
+} UnusedArgs;
+
+/* Divides the misses of one block. Of a token's m misses the first link_counts[m] cross the link, to the homes from
+ * `slots` on, and the CPU computes the others. */
+typedef struct {
+    const float *ids;
+    int *homes;             /* the block's own; an expert is cached if its home is below `slots`, and not negative */
+    const int *link_counts; /* optional on the CPU */
+    int slots;
+    int used;
+} Misses;
+
+#define IS_MISS(m, expert) ((unsigned)(m)->homes[expert] >= (unsigned)(m)->slots)
+
+typedef struct {
+    ExpertPool pool;
+    Misses misses;
+    int block;
+} FetchMissesArgs;
+
+typedef enum { SERVED_ON_GPU, SERVED_ON_CPU, SERVED_OVER_LINK, SERVED_KINDS } Served; /* the first includes the third */
+
+/* On the CPU: finds the experts that are left to it. */
+typedef struct {
+    Misses misses;
+    int *own_homes; /* see Routing */
+    int *chosen;    /* [used], of the last token */
+    int *served;    /* [SERVED_KINDS] counts of slots */
+    int tokens;
+    int stride;
+} ClaimArgs;
