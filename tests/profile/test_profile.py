@@ -47,7 +47,7 @@ def test_a_long_kernel_is_not_charged_to_the_copy_or_the_wait_after_it():
 @pytest.mark.parametrize("placement", MIXED)
 @pytest.mark.parametrize("model", [TINY, TINY_MOE])
 def test_counted_transfers_are_the_schedules(gpu, model, placement, mode):
-    with wb.Decoder(model, placement, context=64, mode=mode) as decoder, wb.profile.record() as profile:
+    with wb.Decoder(model, placement, context=64, mode=mode, pin=model == TINY) as decoder, wb.profile.record() as profile:
         made_before = len(getattr(gpu, "copies", []))
         decoder.prefill(range(40))
         decoder.step(1)
@@ -56,8 +56,8 @@ def test_counted_transfers_are_the_schedules(gpu, model, placement, mode):
     counted = records[records["category"] == "transfer"]
     assert sorted(zip(counted["direction"], counted["kind"], counted["bytes"], strict=True)) == sorted(predicted)
     if hasattr(gpu, "copies"):
-        made = gpu.copies[made_before:]
-        assert (len(made), sum(nbytes for _, nbytes in made)) == tuple(counted[["copies", "bytes"]].sum())
+        made, by_driver = gpu.copies[made_before:], counted[counted["impl"] != "kernel"]
+        assert (len(made), sum(nbytes for _, nbytes in made)) == tuple(by_driver[["copies", "bytes"]].sum())
     # Every op left stamps, in the schedule's order, inside its own token.
     ops = records[records["category"] == "op"]
     for step, tokens in enumerate((40, 1)):

@@ -20,14 +20,17 @@ from ..decoder import Decoder
 from ..decoder.budgets import Budgets, Sizes, parse_budgets
 from ..decoder.decoder import MAX_CONTEXT, MAX_THREADS, check_mode
 from ..errors import ContextFullError, ModelError, WorkbenchError, WorkbenchWarning, whole_number
+from ..llamacpp.bench_runs import SETTINGS_JOINER
 from ..llamacpp.commands import ALL_THREADS, TRAINED_CONTEXT, read_command
 from ..model import Model
 from ..placement import Placement
 from ..program import build_program
+from ..routing import RoutingSource
 from ..schedule.assign import assign
 from ..schedule.schedule import CONTEXT_PADDING
 from ..sources import Source, load, load_default
 from .own_text import first_tokens, text_setting
+from .replaying import WARMING_TOKENS, Replayed, replayed
 
 _TEXT = Path(__file__).with_name("text.txt")
 DEPTH_FILLS = ("random", "prefill")
@@ -58,6 +61,7 @@ class Case:
     cold: bool = False
     is_context_fixed: bool = False  # if not, it is only what the case needs
     text: OwnText | None = None  # without it, the built-in one
+    replayed: Replayed | None = None
 
     @property
     def work(self) -> tuple[Model, str, int, int]:
@@ -66,9 +70,15 @@ class Case:
 
     def ids(self) -> tuple[list[int], list[int]]:
         """The tokens up to the depth, and those that are timed: the same for every placement."""
-        count = self.depth + self.tokens
-        ids = np.resize(self.text.ids, count).tolist() if self.text else _tokens(self.model, count)
+        ids = self._first_ids(self.depth + self.tokens)
         return ids[: self.depth], ids[self.depth :]
+
+    def warming_ids(self) -> list[int]:
+        """The tokens that follow those, for an expert cache to adapt to."""
+        return self._first_ids(self.depth + self.tokens + WARMING_TOKENS)[-WARMING_TOKENS:]
+
+    def _first_ids(self, count: int) -> list[int]:
+        return np.resize(self.text.ids, count).tolist() if self.text else _tokens(self.model, count)
 
     def check(self) -> None:
         build_program(self.model).check_weight_types()
@@ -84,9 +94,11 @@ class Case:
     def open(self) -> Decoder:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "-ot ", WorkbenchWarning)  # given once, when the cases were made
-            return Decoder(self.model, self.placement, self.context, self.batch, self.threads, self.mode, self.vram)
+            settings = self.context, self.batch, self.threads, self.mode, self.vram
+            return Decoder(self.model, self.placement, *settings, pin=not self.cold)  # pinned pages cannot be dropped
 
     def columns(self) -> dict[str, Any]:
+        settings = SETTINGS_JOINER.join(given.setting for given in (self.text, self.replayed) if given)
         return {
             "engine": "workbench",
             "model": self.model.name,
@@ -98,7 +110,7 @@ class Case:
             "cold": self.cold,
             "vram_budget_bytes": sum(self.vram) if isinstance(self.vram, tuple) else self.vram,
             "load_s": self.model.load_seconds,
-            **({"settings": self.text.setting} if self.text else {}),
+            **({"settings": settings} if settings else {}),
             **{
                 name: getattr(self, name)
                 for name in ("phase", "tokens", "depth", "context", "batch", "threads", "mode")
@@ -149,7 +161,7 @@ def _tokens(model: Model, count: int) -> list[int]:
 
 
 def _own_text(model: Model, text: str, needed: int) -> OwnText:
-    ids = first_tokens(model, text, needed)
+    ids = first_tokens(model, text, needed + WARMING_TOKENS)
     if len(ids) < needed:
         message = f"the text has {len(ids):,} of the {needed:,} tokens needed, so it is repeated"
         warnings.warn(message, WorkbenchWarning, stacklevel=4)
@@ -180,6 +192,7 @@ def make_cases(
     depth_fill: str | None,
     cold: bool = False,
     text: str | None = None,
+    experts: RoutingSource | None = None,
 ) -> list[Case]:
     """Every combination. Bad arguments are refused here, before anything runs."""
     check_mode(mode)
@@ -204,6 +217,7 @@ def make_cases(
         for message in dict.fromkeys(line for setup in chosen for line in setup.placement.warnings(loaded)):
             warnings.warn(message, WorkbenchWarning, stacklevel=3)
         own = None if text is None else _own_text(loaded, text, max(depths) + max(count for _, count in work))
+        routing = None if experts is None else replayed(experts, loaded, max(count for _, count in work))
         fill = depth_fill or ("prefill" if _routes_by_text(loaded) else "random")
         unique: dict[tuple[object, ...], Case] = {}
         for (phase, count), at, setup in itertools.product(work, depths, chosen):
@@ -228,6 +242,7 @@ def make_cases(
                     cold=cold,
                     is_context_fixed=fixed is not None,
                     text=own,
+                    replayed=routing,
                 )
         cases += unique.values()
     _require_one_valid(cases)

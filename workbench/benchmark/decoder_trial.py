@@ -17,12 +17,13 @@ from ..errors import WorkbenchError
 from ..opset import Embed
 from ..opset.reference import softmax
 from ..profile import timers
+from ..routing import ExpertTrace
 from ..schedule import Schedule
 from .bandwidth import cpu_bandwidth, gpu_bandwidth
 from .cases import Case
 from .conditions import worst_gpu_state
 from .disk import DiskUse, bottleneck, working_set_bytes
-from .passes import ProfiledPass, timed_pass, warm_up
+from .passes import ProfiledPass, refill_cache, timed_pass, warm_up, warming_routing
 from .trial import ROUNDS, Effort, Trial
 
 SAMPLE_PROMPT, SAMPLE_TOKENS = "The planets of the solar system, in order, are", 24
@@ -35,6 +36,7 @@ class Shared:
     """What the trials of one piece of work have in common."""
 
     snapshot: Snapshot | None = None
+    warming: ExpertTrace | None = None  # for an expert cache
     first_logits: np.ndarray | None = None
     bandwidth: dict[str, float | None] = field(default_factory=dict)  # by GPU
 
@@ -57,8 +59,12 @@ class DecoderTrial(Trial):
             compiled_for_depth = _compile_seconds(decoder)
             warm_up_seconds = warm_up(decoder, case, ids)
             compiled_in_warm_up = _compile_seconds(decoder)
+            warming = None
+            if decoder.expert_cache:
+                warming = self._shared.warming = self._shared.warming or warming_routing(decoder, case)
             timings = []
             for _ in range(repeats):
+                refill_cache(decoder, warming)
                 if case.cold:
                     case.model.evict()
                 with self.cpu_load, self._disk:
@@ -74,6 +80,7 @@ class DecoderTrial(Trial):
             if is_first or (self.rounds < ROUNDS and timings[-1].sum() < _CHEAP_PASS_US):
                 with timers.record():
                     warm_up(decoder, case, ids)
+                refill_cache(decoder, warming)
                 self._profiled.append(ProfiledPass.take(decoder, case, ids))
             if is_first:
                 self._memory = decoder.memory()

@@ -18,8 +18,8 @@ from ..results import Results
 from ..results.folder import append_runs, holds_results, refuse_to_lose, write_folder
 from ..results.meta import Meta, benchmarks_of, merge_meta
 from ..results.schema import CASE, conform
+from . import own_text, replaying
 from .conditions import GPU_JOINER
-from .own_text import SETTING
 from .trial import Trial
 
 
@@ -127,7 +127,8 @@ def _require_same_llama_bench(folder: Path, reused: pd.DataFrame, trials: list[T
 
 
 def _case_keys(runs: pd.DataFrame) -> pd.Series:
-    cases = runs[CASE].assign(text=runs["settings"].str.extract(rf"\b{SETTING}(\w+)", expand=False))
+    settings = own_text.SETTING, replaying.SETTING
+    cases = runs[CASE].assign(**{s: runs["settings"].str.extract(rf"\b{s}(\w+)", expand=False) for s in settings})
     return pd.Series([repr([*map(str, row)]) for row in cases.astype(object).itertuples(index=False)], dtype=str)
 
 

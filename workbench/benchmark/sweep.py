@@ -16,6 +16,7 @@ from ..llamacpp.runner import find_llama_bench
 from ..placement import Placement
 from ..results import Results
 from ..results.meta import combine
+from ..routing import RoutingSource
 from ..sources import Source
 from .cases import Case, Counts, make_cases
 from .conditions import describe_machine, versions
@@ -45,6 +46,7 @@ def bench(
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
     text: str | None = None,
+    experts: RoutingSource | None = None,
 ) -> Results:
     """Time and profile the prefill of `prompt` tokens and the decode of `tokens`, at each depth.
 
@@ -57,6 +59,7 @@ def bench(
     `depth_fill` is "random" or "prefill"; by default only a real model with experts gets the latter. With
     `cold`, the model is dropped from memory before each repeat.
     `text` takes the place of the built-in text, whose tokens are run; a model's routing depends on it.
+    With `experts`, a trace or its file, the routers are made to choose as it did, and the runs are marked as replayed.
     With `llama_bench`, the path of that program, llama.cpp runs each case too. With `out`, rows are saved
     as they finish, and cases that the folder already holds are not measured again. If it holds them with other
     repeats or from another llama-bench, the call is refused.
@@ -64,9 +67,11 @@ def bench(
     effort = Effort(None if repeats is None else whole_number("repeats", repeats), time_limit)
     if not (isinstance(time_limit, int | float) and time_limit > 0):
         raise WorkbenchError(f"time_limit must be a positive number of seconds, not {time_limit!r}")
+    if experts is not None and llama_bench is not None:
+        raise WorkbenchError("llama.cpp cannot replay a trace, so it would not do the same work; leave out one of them")
     executable = None if llama_bench is None else find_llama_bench(llama_bench)
     cases = make_cases(
-        model, placements, prompt, tokens, depth, context, batch, vram, threads, mode, depth_fill, cold, text
+        model, placements, prompt, tokens, depth, context, batch, vram, threads, mode, depth_fill, cold, text, experts
     )
     if executable and text is not None:
         warnings.warn("llama-bench takes no text, so its runs are on random tokens", WorkbenchWarning, stacklevel=2)

@@ -17,16 +17,19 @@ from ..backends.lowering import MAX_TOKENS
 from ..common.topology import default_threads
 from ..errors import ContextFullError, WorkbenchError, WorkbenchWarning, whole_number
 from ..placement import Placement
-from ..placement.placement import NO_EXPERT_CACHE
 from ..profile import timers
 from ..program import build_program
 from ..routing import ExpertTrace
+from ..routing.simulator import AnyPolicy
 from ..schedule import Buffer, build_schedule
+from ..schedule.expert_cache import unusable_cache
 from ..sources import Source, load
 from .budgets import Sizes, leaving_headroom, parse_budgets, with_free_shares
 from .choices import routings_of
 from .engine import Engine
+from .expert_cache import ExpertCache, Warm
 from .history import History
+from .replay import check_replay
 from .sampling import Sampler
 from .snapshot import Snapshot, random_snapshot
 
@@ -51,7 +54,7 @@ class Decoder:
 
     `batch` is the prefill chunk. `vram` caps the process's memory on each GPU, the CUDA context included; a list has
     a cap for cuda:0, cuda:1 and so on. In `replay` mode ops are fused and run without Python between them; in `eager`
-    mode each is its own call.
+    mode each is its own call. Unless `pin` is False, weights that a GPU reads from the host are pinned in place.
     """
 
     def __init__(
@@ -63,15 +66,13 @@ class Decoder:
         threads: int | None = None,
         mode: str = "replay",
         vram: Sizes = None,
+        pin: bool = True,
     ) -> None:
         self._engine: Engine | None = None
         self._trace: ExpertTrace | None = None
         self._lock, self._pid = threading.RLock(), os.getpid()
         self.placement = asked = Placement.parse(placement)
         asked.check_runs_here()
-        if asked.moe_cache_mib:
-            warnings.warn(NO_EXPERT_CACHE, WorkbenchWarning, stacklevel=2)
-            self.placement = asked = asked.without_expert_cache()
         self.mode = check_mode(mode)
         self.context = whole_number("context", context, most=MAX_CONTEXT)
         self.batch = min(whole_number("batch", batch), self.context, MAX_TOKENS)
@@ -82,7 +83,12 @@ class Decoder:
         program.check_weight_types()
         for warning in self.placement.warnings(self.model):
             warnings.warn(warning, WorkbenchWarning, stacklevel=2)
-        schedule_for = partial(build_schedule, program, context=self.context, batch=self.batch, fused=mode == "replay")
+        if reason := unusable_cache(program, asked):
+            warnings.warn(reason, WorkbenchWarning, stacklevel=2)
+            asked = asked.without_expert_cache()
+        schedule_for = partial(
+            build_schedule, program, context=self.context, batch=self.batch, fused=mode == "replay", expert_cache=True
+        )
         self.placement = leaving_headroom(with_free_shares(asked, budgets), program.blocks, budgets, schedule_for)
         self.schedule = schedule_for(self.placement)
         if asked.headroom is not None and self.schedule.gpu is None:
@@ -90,7 +96,9 @@ class Decoder:
         self._position, self._vocab_size = 0, self.model.config.vocab_size
         self._caches = [spec for device in self.schedule.devices for spec in self.schedule.caches(device)]
         self._history = History(self._caches, self.schedule.capacity)
-        self._engine = Engine(self.schedule, mode == "eager", self.threads, budgets)
+        self._engine = Engine(self.schedule, mode == "eager", self.threads, budgets, pin)
+        self.expert_cache: ExpertCache | None = self._engine.cache
+        self._unpinned = self._engine.unpinned
         residences = self._engine.residences.values()
         self.buffers: list[Buffer] = self.schedule.buffers() + [b for home in residences for b in home.runtime]
         # What opening cost: compiling, uploading, and the weight cache's hits and misses.
@@ -194,10 +202,11 @@ class Decoder:
         self.restore(random_snapshot(self.model.fingerprint, self._caches, depth))
 
     def memory(self) -> pd.DataFrame:
-        """One row per buffer: device, kind, layer, name and bytes."""
+        """One row per buffer: device, kind, layer, name, bytes, and whether it is host memory that is pinned."""
         import pandas as pd
 
-        return pd.DataFrame(map(asdict, self.buffers)).astype({"layer": "Int64"})
+        table = pd.DataFrame(map(asdict, self.buffers)).astype({"layer": "Int64"})
+        return table.assign(pinned=table["pinned"] & ~table["name"].isin([tensor.name for tensor in self._unpinned]))
 
     def expert_use(self, clear: bool = False) -> pd.DataFrame:
         """How many tokens chose each expert of each layer, since the decoder was opened or last cleared.
@@ -226,6 +235,10 @@ class Decoder:
             routings = routings_of(self._open_engine().schedule.program)
             if not routings:
                 raise WorkbenchError(f"{self.model.name} has no experts, so there is no routing to record")
+            if len({(routing.experts, routing.used) for routing in routings}) > 1:
+                raise WorkbenchError(
+                    f"the blocks of {self.model.name} differ in their counts of experts, unlike a trace's"
+                )
             if self._trace is not None:
                 raise WorkbenchError("this Decoder is already recording its experts")
             self._trace = trace = ExpertTrace(
@@ -240,6 +253,40 @@ class Decoder:
             yield trace
         finally:
             self._trace = None
+
+    @contextmanager
+    def replay_experts(self, trace: ExpertTrace) -> Iterator[None]:
+        """Make the tokens that run inside the block choose the trace's experts: right for timing, meaningless for text.
+
+        The trace starts again when it ends. Where it has fewer choices than the model makes, the routers add the rest.
+        """
+        with self._own_lock():
+            engine = self._open_engine()
+            if engine.is_replaying:
+                raise WorkbenchError("this Decoder is already replaying a trace")
+            check_replay(trace, self.model, self.schedule.program)
+            engine.replay.start(trace)
+            engine.is_replaying = True
+        try:
+            yield
+        finally:
+            engine.is_replaying = False
+
+    def start_expert_cache(
+        self, policy: AnyPolicy | str = "workbench", warm: Warm = None, slots: int | None = None
+    ) -> ExpertCache:
+        """Empty the expert cache, fill it as the routing in `warm` would have, and return it.
+
+        `policy` is "workbench", which adapts, "fixed", which keeps the most chosen experts of `warm`, or an object that
+        follows `routing.Policy` and sees only the cached blocks. `slots` leaves the rest of the cache unused.
+        """
+        with self._own_lock():
+            if (cache := self._open_engine().cache) is None:
+                raise WorkbenchError(
+                    "this Decoder has no expert cache; place it as in '--cpu-moe --moe-cache-mib 4000'"
+                )
+            cache.start(policy, warm, slots)
+            return cache
 
     def close(self) -> None:
         if os.getpid() == self._pid:

@@ -45,6 +45,8 @@ class Residence:
         self._missing = [tensor for tensor in self._tensors if tensor not in backend.weights] if device != CPU else []
         self._upload_bytes = sum(tensor.nbytes for tensor in self._missing)
         sizes = [*self.scratch_bytes.values(), *(cache.allocated_bytes(self.capacity) for cache in self.caches)]
+        if schedule.pool and schedule.pool.gpu == device:
+            sizes.append(schedule.pool.nbytes)
         self._block_bytes = sum(round_up(size, ALIGNMENT) for size in sizes)
 
         self.block = Block(0, 0)
@@ -86,6 +88,7 @@ class Residence:
         for cache in self.caches:
             state[cache] = address
             address += round_up(cache.allocated_bytes(self.capacity), ALIGNMENT)
+        self.pool_address = address  # of the expert cache, if this device has it
         address = scratch["expert use"]
         for router in self.routers:
             state[router] = address

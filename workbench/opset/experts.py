@@ -15,6 +15,9 @@ from .definitions import Caches, Linear, Op
 
 _SMALLEST_TILE = 128  # slots, of either back end
 
+# With an expert cache, both devices run a block's Experts and Combine, and each takes its `share` of the slots.
+CACHED, MISSED = "cached", "missed"
+
 
 def most_slot_groups(slots: int, experts: int) -> int:
     """How many tiles the slots can take when they are sorted by expert."""
@@ -92,10 +95,16 @@ class Experts(Linear):
     """
 
     routing: Routing
+    share: str = ""
 
     @property
     def name(self) -> str:
         return "Experts" + f"+{self.gate}" * self.gated
+
+    @property
+    def is_cacheable(self) -> bool:
+        """Whether these are a block's experts, and not a look-up that is written as such."""
+        return self.layer is not None and self.weights[0].name.endswith("_exps.weight")
 
     @property
     def has_residual(self) -> bool:
@@ -157,6 +166,7 @@ class Combine(Op):
     """The weighted sum of a token's slots, or of the first few. Inputs: those, the routed row, perhaps a residual."""
 
     routing: Routing
+    share: str = ""
 
     @property
     def name(self) -> str:

@@ -9,6 +9,9 @@ from ..model import Tensor
 from ..opset import Attention, Op
 
 OWN = "own"  # the workbench's kernels, as against a library's or a user's
+BY_KERNEL = "kernel"  # the `impl` of a transfer that a kernel makes, so that the driver sees no copy
+MISSED_EXPERT, ADMITTED_EXPERT = "missed expert", "admitted expert"  # kinds of transfer
+WAIT_FOR_CPU, WAIT_FOR_GPU = "Wait for CPU", "Wait for GPU"
 _UNBOUNDED = 2**31
 
 
@@ -35,6 +38,12 @@ class Label:
     last_position: int = _UNBOUNDED  # beyond which the cost stays the same, as with a sliding window
     source: str = ""  # a transfer's two ends; `device` is the GPU whose link it crosses
     target: str = ""
+    awaited: bool = False  # a transfer that begins once the GPU has waited for the CPU
+    # Where only the pass shows how much work there was, the figures above are for `counted_of` units, and the pass's
+    # count number `counter` says how many there were.
+    counter: int = -1
+    counted_of: int = 1
+    byte_counter: int = -1  # the count that is `bytes`, where the units differ in size
 
 
 def op_label(op: Op, device: str, tokens: int) -> Label:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,15 +20,33 @@ class StampSource(Protocol):
     def flush(self) -> None: ...
 
 
+class Run(NamedTuple):
+    """Work that one queue did in a row: a start and an end for each label."""
+
+    labels: tuple[Label, ...]
+    position: int
+    stamps: np.ndarray
+    counts: np.ndarray | None = None  # see Label.counter
+
+
+class Admissions(NamedTuple):
+    """The experts that were uploaded to the cache during one token, by block."""
+
+    layers: tuple[int, ...]
+    counts: np.ndarray
+    nbytes: np.ndarray
+
+
 class Profile:
     """Times are in the nanoseconds of `time.perf_counter_ns`, whichever device they were taken on."""
 
     def __init__(self, limit: int | None = None) -> None:
         """With a `limit`, only that many of the latest entries of each kind are kept."""
         self.spans: deque[tuple[str, str, int, int]] = deque(maxlen=limit)  # name, category, start, end
-        self.runs: deque[tuple[tuple[Label, ...], int, np.ndarray]] = deque(maxlen=limit)  # position, stamps
+        self.runs: deque[Run] = deque(maxlen=limit)
         self.chains: deque[tuple[tuple[tuple[str, str], ...], np.ndarray]] = deque(maxlen=limit)  # spans timed in C
         self.vram: deque[tuple[int, str, int]] = deque(maxlen=limit)  # time, device, bytes
+        self.admissions: deque[Admissions] = deque(maxlen=limit)
         self.tick_ns: dict[str, int] = {}
         self.unread: set[StampSource] = set()  # whose stamps are still on their device
 
@@ -38,7 +56,7 @@ class Profile:
 
     def clear(self) -> None:
         self.collect()
-        for entries in (self.spans, self.chains, self.runs, self.vram):
+        for entries in (self.spans, self.chains, self.runs, self.vram, self.admissions):
             entries.clear()
 
     def records(self) -> pd.DataFrame:
@@ -58,6 +76,12 @@ class Profile:
         from .tables import transfer_table
 
         return transfer_table(self.records())
+
+    def expert_cache(self) -> pd.DataFrame:
+        """One row per cached block: where its experts ran, what was uploaded, and who waited for whom."""
+        from .expert_cache import expert_cache_table
+
+        return expert_cache_table(self.records(), self.admissions)
 
     def summary(self) -> pd.DataFrame:
         """Time by name: ops and transfers as their device timed them, and the spans around them."""

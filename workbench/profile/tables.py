@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from ..common.device_names import CPU
 from ..errors import WorkbenchError
-from .labels import Label
-
-if TYPE_CHECKING:
-    from .profile import Profile
+from .labels import WAIT_FOR_CPU, Label
+from .profile import Profile, Run
 
 # Who is charged for a moment that several records cover. Other categories only enclose.
 _RANKS = {"op": 0, "transfer": 1, "gap": 2, "wait": 3, "sample": 4, "token": 5}
+_GPU_YIELDS = 0.5  # where both devices compute, the CPU is usually the one that is waited for
 _OVERHEAD_OPS = {"gap": "Gap", "wait": "Wait", "sample": "Sample", "token": "Host"}
 _RESOLVED_TICKS = 4
 
@@ -25,7 +23,7 @@ ENDS = ["source", "target"]
 _COUNTS = ["copies", "bytes", "flops", "vram_bytes"]
 RECORD_COLUMNS = [
     "step", "name", "category", "track", "device", "layer", *_TEXTS, "start_us", "end_us", "exposed_us", *_COUNTS,
-    *ENDS,
+    *ENDS, "experts",
 ]  # fmt: skip
 
 
@@ -50,6 +48,7 @@ def build_records(profile: Profile) -> pd.DataFrame:
     records = records.assign(start_us=start, end_us=end).reindex(columns=RECORD_COLUMNS)
 
     rank = records["category"].map(_RANKS).to_numpy(float)
+    rank = rank + _GPU_YIELDS * ((rank == 0) & (records["device"] != CPU).to_numpy())
     ranked = ~np.isnan(rank)
     records.loc[ranked, "exposed_us"] = exposed(start[ranked], end[ranked], rank[ranked])
     # By the middle of a record, which an error in aligning two clocks cannot move to another token.
@@ -59,24 +58,24 @@ def build_records(profile: Profile) -> pd.DataFrame:
     records["step"] = pd.Series(step, dtype="Int64").where(inside)
     records["layer"] = records["layer"].astype("Int64")
     records[_TEXTS + ENDS] = records[_TEXTS + ENDS].astype(object).fillna("").astype(str)
-    records[_COUNTS] = records[_COUNTS].fillna(0).astype("int64")
+    records[[*_COUNTS, "experts"]] = records[[*_COUNTS, "experts"]].fillna(0).astype("int64")
     return records
 
 
 def _device_records(profile: Profile) -> pd.DataFrame:
-    runs = list(profile.runs)
+    runs = [Run(*run) for run in profile.runs]
     if not runs:
         return pd.DataFrame()
     first_row: dict[int, int] = {}  # of each distinct tuple of labels, which many runs share
     table: list[dict[str, object]] = []
-    for labels, _, _ in runs:
+    for labels, *_ in runs:
         if first_row.setdefault(id(labels), len(table)) == len(table):
             table += map(asdict, labels)
-    rows = np.concatenate([first_row[id(labels)] + np.arange(len(labels)) for labels, _, _ in runs])
+    rows = np.concatenate([first_row[id(labels)] + np.arange(len(labels)) for labels, *_ in runs])
     frame = pd.DataFrame(table, columns=[field.name for field in fields(Label)]).iloc[rows]
-    position = np.repeat([run[1] for run in runs], [len(run[0]) for run in runs])
+    position = np.repeat([run.position for run in runs], [len(run.labels) for run in runs])
     position = np.minimum(position, frame["last_position"].to_numpy())
-    stamps = np.concatenate([run[2] for run in runs])
+    stamps = np.concatenate([run.stamps for run in runs])
     frame = frame.assign(
         start=stamps[0::2],
         end=stamps[1::2],
@@ -85,13 +84,29 @@ def _device_records(profile: Profile) -> pd.DataFrame:
         bytes=frame["bytes"] + position * frame["bytes_per_position"],
         flops=frame["flops"] + position * frame["flops_per_position"],
     )
+    frame = _with_counts(frame, runs)
     # What a run's ops and copies leave uncovered between its first stamp and its last is a gap.
     gaps = pd.DataFrame(
-        [(labels[0].device, stamps[0], stamps[-1]) for labels, _, stamps in runs if len(labels) > 1],
+        [(run.labels[0].device, run.stamps.min(), run.stamps.max()) for run in runs if len(run.labels) > 1],
         columns=["device", "start", "end"],
     )
     gaps = gaps.assign(name="Gap", category="gap", track=gaps["device"])
-    return pd.concat([frame, gaps]) if len(gaps) else frame
+    waits = frame[["device", "layer"]].assign(start=frame["end"].shift(), end=frame["start"])[frame["awaited"]]
+    waits = waits.assign(name=WAIT_FOR_CPU, category="wait", track=waits["device"])
+    is_empty = (frame["category"] == "transfer") & (frame["counter"] >= 0) & (frame["copies"] == 0)
+    return pd.concat([part for part in (frame[~is_empty], gaps, waits) if len(part)] or [frame[:0]])
+
+
+def _with_counts(frame: pd.DataFrame, runs: list[Run]) -> pd.DataFrame:
+    """Return the records with the figures of those that have a counter scaled to the work that was really done."""
+    counts = np.concatenate([[0], *(run.counts for run in runs if run.counts is not None)]).astype(np.int64)
+    sizes = np.array([0 if run.counts is None else len(run.counts) for run in runs])
+    first = np.repeat(1 + np.cumsum(sizes) - sizes, [len(run.labels) for run in runs])
+    counter, byte_counter = frame["counter"].to_numpy(), frame["byte_counter"].to_numpy()
+    units = np.where(counter >= 0, counts[first + counter], frame["counted_of"])
+    scaled = {name: frame[name].to_numpy() * units // frame["counted_of"].to_numpy() for name in _COUNTS[:3]}
+    scaled["bytes"] = np.where(byte_counter >= 0, counts[first + byte_counter], scaled["bytes"])
+    return frame.assign(**scaled, experts=np.where(counter >= 0, units, 0))
 
 
 def _timed(records: pd.DataFrame) -> pd.DataFrame:
@@ -128,7 +143,11 @@ def op_table(records: pd.DataFrame, tick_ns: dict[str, int]) -> pd.DataFrame:
 
 def transfer_table(records: pd.DataFrame) -> pd.DataFrame:
     rows = _timed(records[records["category"] == "transfer"])
-    keys, sums, where = ["direction", "kind", "layer"], ["copies", "bytes", "total_us", "exposed_us"], ["device", *ENDS]
+    keys, sums, where = (
+        ["direction", "kind", "layer"],
+        ["copies", "bytes", "total_us", "exposed_us"],
+        ["device", *ENDS, "impl"],
+    )
     table = _add_up(rows, keys + where, sums)
     return table[[*keys, *sums, "gb_per_s", *where]].rename(columns={"copies": "count"})
 

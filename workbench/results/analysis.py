@@ -14,7 +14,7 @@ ACCOUNT_PARTS = [
     "host_overhead_us",
     "sampling_us",
 ]
-_VRAM_KINDS = ["weight", "kv", "state", "scratch", "runtime"]
+_VRAM_KINDS = ["weight", "kv", "state", "expert cache", "scratch", "runtime"]
 
 
 def measured(runs: pd.DataFrame) -> pd.DataFrame:
@@ -42,6 +42,8 @@ def summary(runs: pd.DataFrame) -> pd.DataFrame:
             "status": runs["status"],
         }
     )
+    if runs["expert_hit_pct"].notna().any():
+        table.insert(table.columns.get_loc("bottleneck"), "expert_hit_pct", runs["expert_hit_pct"])
     return table.astype(dict.fromkeys(table.columns[2:-2], float))
 
 
@@ -116,7 +118,12 @@ def vram_by_gpu(runs: pd.DataFrame, memory: pd.DataFrame, gpus: pd.DataFrame) ->
 
 
 def _bytes_by_kind(wide: pd.DataFrame) -> pd.DataFrame:
-    return wide.reindex(columns=_VRAM_KINDS).fillna(0).astype("int64").add_suffix("_bytes")
+    return (
+        wide.reindex(columns=_VRAM_KINDS)
+        .fillna(0)
+        .astype("int64")
+        .rename(columns=lambda kind: f"{kind.replace(' ', '_')}_bytes")
+    )
 
 
 def _beside_gpus(table: pd.DataFrame, gpus: pd.DataFrame, *columns: str) -> pd.DataFrame:

@@ -17,8 +17,8 @@ from .schema import COLUMNS, FORMAT_VERSION, STATUSES, column_type, conform
 
 Tables = dict[str, pd.DataFrame]
 
-# The first three are bulky, and often left out when results are passed on. Older folders lack the last.
-_OPTIONAL = ("experts", "samples", "records", "gpus")
+# The first three are bulky, and often left out when results are passed on. Older folders lack the others.
+_OPTIONAL = ("experts", "samples", "records", "gpus", "expert_cache")
 _REQUIRED = {table: names[: names.index("reason") + 1 if table == "runs" else 6] for table, names in COLUMNS.items()}
 
 

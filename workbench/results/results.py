@@ -30,9 +30,17 @@ class Results:
 
     def __init__(self, tables: Mapping[str, pd.DataFrame] | None = None, meta: Mapping[str, Any] | None = None) -> None:
         given = tables or {}
-        self.runs, self.ops, self.transfers, self.memory, self.experts, self.samples, self.records, self.gpus = (
-            conform(name, given.get(name)) for name in COLUMNS
-        )
+        (
+            self.runs,
+            self.ops,
+            self.transfers,
+            self.memory,
+            self.experts,
+            self.samples,
+            self.records,
+            self.gpus,
+            self.expert_cache,
+        ) = (conform(name, given.get(name)) for name in COLUMNS)
         self.meta: dict[str, Any] = {"format_version": FORMAT_VERSION, **(meta or {})}
 
     @property

@@ -4,6 +4,7 @@ from functools import cache
 
 import pandas as pd
 
+from ..profile.expert_cache import EXPERT_CACHE_COLUMNS
 from ..profile.tables import RECORD_COLUMNS
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ COLUMNS = {
         "gpu_bandwidth_gb_per_s", "gpu_clock_mhz", "gpu_memory_clock_mhz", "gpu_temperature_c", "gpu_throttle",
         "other_gpu_processes", "other_cpu_load_cores", "warnings", "text",
         "flags", "cold", "disk_bytes_per_token", "major_faults_per_token", "host_working_set_bytes", "bottleneck",
-        "settings", "build", "model_file", "model_bytes",
+        "settings", "build", "model_file", "model_bytes", "expert_hit_pct",
     ],
     "ops": [
         "run_id", "op", "device", "layer", "tensor", "dtype", "calls", "total_us", "exposed_us", "bytes",
@@ -35,15 +36,16 @@ COLUMNS = {
     ],
     "transfers": [
         "run_id", "direction", "kind", "layer", "count", "bytes", "total_us", "exposed_us", "gb_per_s", "device",
-        "source", "target",
+        "source", "target", "impl",
     ],
-    "memory": ["run_id", "device", "kind", "layer", "name", "bytes"],
+    "memory": ["run_id", "device", "kind", "layer", "name", "bytes", "pinned"],
     "experts": ["run_id", "layer", "expert", "tokens"],
     "samples": ["run_id", "round", "repeat", "step", "tokens", "wall_us"],
     "records": ["run_id", *RECORD_COLUMNS],
     "gpus": [
         "run_id", "device", "name", "vram_peak_bytes", "vram_nvml_bytes", "vram_budget_bytes", "bandwidth_gb_per_s",
     ],
+    "expert_cache": ["run_id", *EXPERT_CACHE_COLUMNS],
 }  # fmt: skip
 
 _TEXT = {
@@ -52,10 +54,11 @@ _TEXT = {
     "direction", "kind", "name", "category", "track", "flags", "bottleneck", "residency", "impl",
     "settings", "build", "model_file", "source", "target",
 }  # fmt: skip
-_BOOLEAN = {"random_weights", "cold", "below_resolution"}
+_BOOLEAN = {"random_weights", "cold", "below_resolution", "pinned"}
 _INTEGER = {
     "depth", "context", "batch", "tokens", "threads", "repeats", "layer", "calls", "count", "bytes", "flops",
-    "round", "repeat", "step", "copies", "other_gpu_processes", "expert", "cpu_fallbacks",
+    "round", "repeat", "step", "copies", "other_gpu_processes", "expert", "cpu_fallbacks", "experts", "hits",
+    "admissions",
 }  # fmt: skip
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..backends import get_backend
-from ..backends.base import Copy, Work
+from ..backends.base import Call, Copy, Work
 from ..backends.native import Chain, NativeCall
 from ..backends.native_ranges import nvtx_library, range_attributes
 from ..common.device_names import CPU
@@ -31,17 +31,7 @@ LabelledWork = tuple[Label, Work]
 
 
 @dataclass(frozen=True)
-class QueuedWork:
-    """Work for one queue. Copies get a range each; ops do if `stepwise`, or else share one, and one launch."""
-
-    runner: "Runner"
-    work: Sequence[LabelledWork]
-    stepwise: bool
-    names_gpu: bool = False  # in the shared range, where there are several to tell apart
-
-
-@dataclass(frozen=True)
-class _HostCall:
+class HostCall:
     """One call that the host makes during a pass, with the NVTX range and timer around it."""
 
     name: str
@@ -50,6 +40,19 @@ class _HostCall:
     layer: int | None = None
     payload: int | None = None
     needs_range: bool = True  # False where the call opens its own, or is to have none
+
+
+@dataclass(frozen=True)
+class QueuedWork:
+    """Work for one queue. Copies get a range each; ops do if `stepwise`, or else share one, and one launch."""
+
+    runner: "Runner"
+    work: Sequence[LabelledWork]
+    stepwise: bool
+    names_gpu: bool = False  # in the shared range, where there are several to tell apart
+    before: Sequence[HostCall] = ()
+    after: Sequence[HostCall] = ()
+    is_awaited: bool = True  # if not, a GPU goes on beside what follows, until later work of its queue, or none, is
 
 
 @dataclass
@@ -77,16 +80,26 @@ class _UnstampedCopies:
 
 
 class Routine:
-    """Work for several queues, each run to completion in turn.
+    """Work for several queues, in turn.
 
     It leaves stamps if a profile was recording when it was made. A `repeated` routine is worth recording into
     graphs and running from C. With `by_layer`, each block's calls stand in a range of their own.
+    `counts` returns what the labels' counters stand for in the pass that has just ended. `cancel` frees a GPU that
+    waits for the host, when a pass is broken off.
     """
 
-    def __init__(self, queued: Sequence[QueuedWork], repeated: bool, by_layer: bool = False) -> None:
+    def __init__(
+        self,
+        queued: Sequence[QueuedWork],
+        repeated: bool,
+        by_layer: bool = False,
+        counts: Callable[[], np.ndarray] | None = None,
+        cancel: Callable[[], None] | None = None,
+    ) -> None:
+        self._counts, self._cancel = counts, cancel
         self._stamped = timers.state.profile is not None
         self._repeated, self._by_layer = repeated, by_layer
-        self._calls: list[_HostCall] = []
+        self._calls: list[HostCall] = []
         self._labels: dict[Runner, list[tuple[Label, ...]]] = defaultdict(list)  # for each of its QueuedWork
         self._stamp_counts: dict[Runner, int] = defaultdict(int)
         self._unstamped: dict[Runner, _UnstampedCopies] = {}
@@ -98,8 +111,14 @@ class Routine:
             if len(gpu_runners) > 1 and each.runner in gpu_runners and each.runner is not current:
                 current = each.runner  # CUDA launches only on the thread's current GPU
                 layer = _layer_at([label for label, _ in each.work], 0)
-                self._calls.append(_HostCall("Switch GPU", current.queue.activate, layer=layer, needs_range=False))
-            self._add(each)
+                self._calls.append(HostCall("Switch GPU", current.queue.activate, layer=layer, needs_range=False))
+            self._calls += each.before
+            if each.work:
+                self._add(each)
+            if each.runner.queue.asynchronous and each.is_awaited:
+                layer = _layer_at([label for label, _ in each.work], len(each.work))
+                self._calls.append(HostCall("Wait", each.runner.queue.synchronize, "wait", layer))
+            self._calls += each.after
         self._spans = tuple((call.name, call.category) for call in self._calls)
         self._chain = self._make_chain() if repeated and not by_layer else None
 
@@ -115,13 +134,13 @@ class Routine:
 
         streams_weights = any(label.category != "op" and not isinstance(work, Copy) for label, work in queued.work)
         copies_go_unstamped = self._repeated and queue.asynchronous and not streams_weights and len(labels) > 1
-        for indices in _launch_groups(labels, queued.stepwise):
+        for indices in _launch_groups(queued.work, queued.stepwise):
             first = indices[0]
             work = [queued.work[index][1] for index in indices]
             stamp = first_stamp + 2 * first if self._stamped else None
-            is_segment = not queued.stepwise and labels[first].category == "op"
+            is_segment = not queued.stepwise and _is_kernel(queued.work[first])
             name = segment_name(labels[first].device, queued.names_gpu) if is_segment else labels[first].name
-            host_call = partial(_HostCall, name, layer=_layer_at(labels, first), payload=payloads[first])
+            host_call = partial(HostCall, name, layer=_layer_at(labels, first), payload=payloads[first])
             if copies_go_unstamped and stamp is not None and isinstance(work[0], Copy):
                 self._calls.append(host_call(queue.prepare(work, None, self._repeated)))
                 self._time_by_neighbours(queued, first, stamp)
@@ -133,8 +152,6 @@ class Routine:
                 self._calls.append(host_call(in_own_range, needs_range=False))
             else:
                 self._calls.append(host_call(queue.prepare(work, stamp, self._repeated)))
-        if queue.asynchronous:
-            self._calls.append(_HostCall("Wait", queue.synchronize, "wait", _layer_at(labels, len(labels))))
 
     def _time_by_neighbours(self, queued: QueuedWork, index: int, start_stamp: int) -> None:
         """Note where the copy that was just added gets its times. Only two in a row need a stamp between them."""
@@ -147,7 +164,7 @@ class Routine:
         if index + 1 == len(queued.work):
             copies.end_at_call[end_stamp] = this_call + 1  # the Wait
         elif isinstance(queued.work[index + 1][1], Copy):
-            self._calls.append(_HostCall("Stamp", queued.runner.queue.prepare_stamp(end_stamp), needs_range=False))
+            self._calls.append(HostCall("Stamp", queued.runner.queue.prepare_stamp(end_stamp), needs_range=False))
         else:
             copies.end_at_next_start.append(end_stamp)
 
@@ -185,6 +202,8 @@ class Routine:
                 if profile:
                     self._leave_stamps(profile, position, call_times)
         except BaseException:
+            if self._cancel:
+                self._cancel()
             for runner in locked:
                 runner.queue.drain()  # the caller may now free what the work uses
             raise
@@ -205,10 +224,11 @@ class Routine:
         return np.array([marks[:-1], marks[1:]]).T
 
     def _leave_stamps(self, profile: Profile, position: int, call_times: np.ndarray) -> None:
+        counts = self._counts() if self._counts else None
         for runner, labels in self._labels.items():
             copies = self._unstamped.get(runner)
             fill = partial(copies.fill, call_times) if copies else None
-            runner.finish(profile, labels, position, self._stamp_counts[runner], fill)
+            runner.finish(profile, labels, position, self._stamp_counts[runner], fill, counts)
 
     def _announce(self) -> None:
         """Put the meaning of the payloads into the capture, which then explains itself."""
@@ -217,9 +237,15 @@ class Routine:
             nvtx.mark(LEGEND + json.dumps(self._legend[first : first + _LEGEND_ROWS_PER_MARK]))
 
 
-def _launch_groups(labels: Sequence[Label], stepwise: bool) -> Iterator[list[int]]:
+def _is_kernel(work: LabelledWork) -> bool:
+    """Return whether it is an op, or a transfer that a kernel makes among the ops."""
+    label, item = work
+    return label.category == "op" or isinstance(item, Call)
+
+
+def _launch_groups(work: Sequence[LabelledWork], stepwise: bool) -> Iterator[list[int]]:
     """Yield the indices of the work that is started together: each copy alone, and ops in a row unless `stepwise`."""
-    for are_ops, indices in itertools.groupby(range(len(labels)), lambda index: labels[index].category == "op"):
+    for are_ops, indices in itertools.groupby(range(len(work)), lambda index: _is_kernel(work[index])):
         if are_ops and not stepwise:
             yield list(indices)
         else:

@@ -13,7 +13,7 @@ from ..errors import UnsupportedError
 from ..model import Tensor
 from ..profile import timers
 from ..profile.labels import Label, transfer_label
-from ..profile.profile import Profile
+from ..profile.profile import Profile, Run
 from ..profile.ranges import nvtx
 from .routine import LabelledWork, QueuedWork, Routine
 
@@ -27,6 +27,7 @@ class _UnreadPass(NamedTuple):
     labels: list[tuple[Label, ...]]
     position: int
     fill: FillStamps | None
+    counts: np.ndarray | None
 
 
 class Runner:
@@ -48,10 +49,16 @@ class Runner:
         self.queue.begin(position, self._stamps_used)
 
     def finish(
-        self, profile: Profile, labels: list[tuple[Label, ...]], position: int, stamps: int, fill: FillStamps | None
+        self,
+        profile: Profile,
+        labels: list[tuple[Label, ...]],
+        position: int,
+        stamps: int,
+        fill: FillStamps | None,
+        counts: np.ndarray | None = None,
     ) -> None:
         """Note that a pass has left stamps for `profile`. They are read later, so that timing costs little."""
-        self._unread.append(_UnreadPass(profile, labels, position, fill))
+        self._unread.append(_UnreadPass(profile, labels, position, fill, counts))
         self._stamps_used += stamps
         profile.unread.add(self)
         if self.backend.device != CPU:
@@ -77,7 +84,7 @@ class Runner:
             residents, upload = self.backend.weights.acquire(tensors, keep)
         if upload.count and timers.state.profile is not None:
             label = transfer_label("h2d", "weight", self.backend.device, upload.nbytes, copies=upload.count)
-            timers.state.profile.runs.append(((label,), 0, np.array([upload.start_ns, upload.end_ns])))
+            timers.state.profile.runs.append(Run((label,), 0, np.array([upload.start_ns, upload.end_ns])))
         return residents
 
     def flush(self) -> None:
@@ -86,12 +93,12 @@ class Runner:
             if not self._unread:
                 return
             stamps = self.queue.read_stamps(self._stamps_used)
-            for profile, label_groups, position, fill in self._unread:
+            for profile, label_groups, position, fill, counts in self._unread:
                 if fill:
                     fill(stamps)
                 for labels in label_groups:
                     own, stamps = stamps[: 2 * len(labels)], stamps[2 * len(labels) :]
-                    profile.runs.append((labels, position, own))
+                    profile.runs.append(Run(labels, position, own, counts))
                 profile.tick_ns[self.backend.device] = self.queue.tick_ns
                 profile.unread.discard(self)
             self._unread.clear()

@@ -9,6 +9,7 @@ from functools import cached_property
 from ..common.device_names import CPU
 from ..common.units import round_up
 from ..model import Tensor
+from ..model.widened import Widened
 from ..opset import CacheOrState, KVSpec, Op, Route, Routing
 from ..opset.operands import VALUE_BYTES
 from ..opset.workspace import workspace_bytes
@@ -16,6 +17,7 @@ from ..placement import Placement
 from ..program import Program
 from .arenas import ALIGNMENT, PINNED, Layout, lay_out
 from .assign import assign
+from .expert_cache import ExpertPool, expert_pool, share_experts, with_experts_on_gpu
 from .fuse import fuse
 from .residency import CONTEXT_PADDING, with_storage
 from .segments import PredictedCopy, Segment, Transfer, WeightStream, cut_segments
@@ -26,10 +28,11 @@ STREAM_SLOTS = 2  # one is read by an op while the next op's weights arrive in t
 @dataclass(frozen=True)
 class Buffer:
     device: str
-    kind: str  # "weight", "kv", "state", "scratch" or "runtime"
+    kind: str  # "weight", "kv", "state", "expert cache", "scratch" or "runtime"
     layer: int | None
     name: str
     bytes: int
+    pinned: bool = False  # of host memory; a streamed weight is from its first use
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Schedule:
     capacity: int  # positions in each KV cache that has no window
     batch: int  # the most tokens that `segments` are run on
     offloaded: Schedule | None = None
+    pool: ExpertPool | None = None  # of the expert cache
 
     def for_tokens(self, tokens: int) -> Schedule:
         return self.offloaded if self.offloaded and tokens > self.batch else self
@@ -93,11 +97,19 @@ class Schedule:
         """The tensors that `device` holds, each with its layer, or None if layers share it."""
         streamed = {tensor: s.op.layer for gpu in self.devices for s in self.streams(gpu) for tensor in s.tensors}
         layers: dict[Tensor, int | None] = dict(streamed) if device == CPU else {}
+        pooled = self.pool.matrices if self.pool else {}
         for op in self.ops(device):
             for tensor in op.tensors:
-                if device == CPU or tensor not in streamed:
+                if device == CPU or (tensor not in streamed and tensor not in pooled):
                     layers[tensor] = op.layer if layers.get(tensor, op.layer) == op.layer else None
         return layers
+
+    def pinned_weights(self) -> set[Tensor]:
+        """The host's weights that a GPU reads where they lie, if the system allows it."""
+        streamed = (weight for gpu in self.gpus for stream in self.streams(gpu) for weight in stream.op.weights)
+        return {weight for weight in streamed if not isinstance(weight, Widened)}.union(
+            self.pool.matrices if self.pool else ()
+        )
 
     def caches(self, device: str) -> list[CacheOrState]:
         """KV caches and recurrent states."""
@@ -128,36 +140,55 @@ class Schedule:
         return buffers
 
     def buffers(self) -> list[Buffer]:
-        buffers = []
+        buffers, pinned = [], self.pinned_weights()
         for device in self.devices:
             for tensor, layer in self.tensors(device).items():
-                buffers.append(Buffer(device, "weight", layer, tensor.name, tensor.nbytes))
+                is_pinned = device == CPU and tensor in pinned
+                buffers.append(Buffer(device, "weight", layer, tensor.name, tensor.nbytes, is_pinned))
             buffers += self.cache_buffers(device)
             buffers += [
                 Buffer(device, "scratch", None, name, size) for name, size in self.scratch(device).items() if size
             ]
+        if pool := self.pool:
+            buffers.append(Buffer(pool.gpu, "expert cache", None, f"{pool.slots:,} slots", pool.nbytes))
         if self.gpu:
-            buffers.append(Buffer(CPU, "scratch", None, "pinned activations", self.arena_bytes(PINNED)))
+            buffers.append(Buffer(CPU, "scratch", None, "pinned activations", self.arena_bytes(PINNED), pinned=True))
         return buffers
 
 
-def build_schedule(program: Program, placement: Placement, context: int, batch: int, fused: bool) -> Schedule:
+def build_schedule(
+    program: Program, placement: Placement, context: int, batch: int, fused: bool, expert_cache: bool = False
+) -> Schedule:
+    """With `expert_cache`, the placement's cache is our engine's. Without, it is left to whoever prices llama.cpp's."""
     batch, capacity = min(batch, context), round_up(context, CONTEXT_PADDING)
     program = with_storage(program, placement, capacity, batch)
+    threshold = placement.offload_batch
+    pool = expert_pool(program, placement) if expert_cache else None
+    if pool:
+        pool = replace(pool, is_offloading=threshold is not None and batch >= threshold)
 
     def variant(offload_to: str | None, most_tokens: int) -> Schedule:
         chosen = assign(program, placement, offload_to)
-        placed = list(zip(program.ops, chosen.devices, strict=True))
-        segments = cut_segments(program, fuse(placed, chosen.naive) if fused else placed, chosen.streamed, chosen.naive)
+        placed, streamed = list(zip(program.ops, chosen.devices, strict=True)), chosen.streamed
+        if pool:
+            placed = with_experts_on_gpu(pool, placed)
+            streamed = streamed - {
+                t for op in program.ops if op.weights and op.weights[0] in pool.matrices for t in op.tensors
+            }
+        if fused:
+            placed = fuse(placed, chosen.naive)
+        if pool:
+            placed = share_experts(pool, placed, is_offloaded=offload_to is not None)
+        segments = cut_segments(program, placed, streamed, chosen.naive)
         layout = lay_out(program, segments, most_tokens)
-        return Schedule(program, placement, segments, layout, capacity, most_tokens)
+        return Schedule(program, placement, segments, layout, capacity, most_tokens, pool=pool)
 
-    plain, threshold = variant(None, batch), placement.offload_batch
+    plain = variant(None, batch)
     if plain.gpu is None or threshold is None or batch < threshold:
         return plain
     # As in llama.cpp, the first card of -dev gets all that is offloaded, even if it has no layers.
     offloaded = variant(placement.gpu if placement.gpus else plain.gpu, batch)
-    if _count_streams(offloaded) == _count_streams(plain):
+    if _count_streams(offloaded) == _count_streams(plain) and not pool:
         return plain
     return replace(
         plain, layout=lay_out(program, plain.segments, threshold - 1), batch=threshold - 1, offloaded=offloaded

@@ -14,7 +14,15 @@ from .subject import RUN_PREFIX
 CONTEXT = ["run_id", "phase", "position", "layer", "op", "role"]
 _OP = re.compile(r"Hybrid(.+)/[CG]PU(?: cuda:\d+)?")
 _INSTRUMENTS = ("wb_begin_run", "wb_stamp", "wb_export_")
-_FIRST_HALVES = ("wb_group_slots", "wb_to_halves", "wb_attention_prepare")  # each prepares the kernel after it
+# Each of these prepares the kernel after it.
+_FIRST_HALVES = (
+    "wb_group_slots",
+    "wb_to_halves",
+    "wb_attention_prepare",
+    "wb_indexer_store",
+    "wb_indexer_score",
+    "wb_ngrams",
+)
 
 Legend = dict[int, tuple[str, int | None, str]]  # op, layer and role by payload
 
@@ -94,7 +102,7 @@ def _name_graph_nodes(kernels: pd.DataFrame, legend: Legend) -> None:
         known = (kernels["payload"] + place).map({payload: entry[index] for payload, entry in legend.items()})
         kernels[column] = kernels[column].astype(object).mask(in_graph, known).where(is_work)
     calls = place.groupby([kernels["inner"], place], sort=False).ngroup()
-    kernels["call"] = calls.where(kernels["op"].notna()).astype("Int64")
+    kernels["call"] = calls.where(kernels["op"].notna() & (kernels["op"] != "")).astype("Int64")
 
 
 def _finish(table: pd.DataFrame, own: list[str]) -> pd.DataFrame:

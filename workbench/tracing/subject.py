@@ -9,7 +9,7 @@ import nvtx
 import pandas as pd
 
 from ..benchmark.cases import Case
-from ..benchmark.passes import ProfiledPass, warm_up
+from ..benchmark.passes import ProfiledPass, refill_cache, warm_up, warming_routing
 from ..benchmark.trial import failure_columns
 from ..errors import WorkbenchError
 from ..profile import timers
@@ -60,6 +60,8 @@ def _run(order: Order) -> Results:
                 warm_up(decoder, case, case.ids()[1])
         timers.state.capture = None
         fill()
+        with timers.recording_into(None):
+            refill_cache(decoder, warming_routing(decoder, deepest))
         timers.state.capture = object()  # a new one, so that each stage announces its ops again
         passes = []
         with nvtx.annotate(CAPTURE_RANGE):

@@ -11,6 +11,7 @@ import pandas as pd
 from ..common.display import title_html
 from ..common.formatting import table_html, table_text
 from ..errors import WorkbenchError
+from ..profile.labels import BY_KERNEL
 from ..results import Results
 from ..results.analysis import measured
 from ..results.folder import holds_results
@@ -87,8 +88,11 @@ class Trace:
         return table
 
     def check_transfers(self) -> pd.DataFrame:
-        """The workbench's copy counts and bytes, beside nsys's."""
-        return self._side_by_side(self._own().transfers, self.transfers(), ["run_id", "direction"], ["count", "bytes"])
+        """The workbench's copy counts and bytes, beside nsys's, to which a transfer by a kernel is no copy."""
+        own = self._own().transfers
+        return self._side_by_side(
+            own[own["impl"] != BY_KERNEL], self.transfers(), ["run_id", "direction"], ["count", "bytes"]
+        )
 
     def _own(self) -> Results:
         if self.results is None:
