@@ -6,8 +6,10 @@ VENV ?= .venv
 PY ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PY)),$(VENV)/.ready)
 ARGS ?=
+# UV=uv installs with uv, which is faster than pip.
+INSTALL := $(if $(UV),$(UV) pip install --python $(PY),$(PY) -m pip install)
 
-.PHONY: bench lab test lint notebooks gpu-check env
+.PHONY: bench lab test test-all lint notebooks gpu-check env
 
 bench: $(READY)
 	$(PY) -m workbench bench $(ARGS)
@@ -17,6 +19,10 @@ lab: $(READY)
 
 test: $(READY)
 	$(PY) -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# With every case of the large sweeps, which tests/selection.py thins out.
+test-all:
+	$(MAKE) test ARGS="--exhaustive $(ARGS)"
 
 lint: $(READY)
 	$(PY) -m ruff check .
@@ -48,6 +54,6 @@ env: $(READY)
 
 $(VENV)/.ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; set PYTHON")'
-	$(PYTHON) -m venv $(VENV)
-	$(PY) -m pip install --quiet --editable ".[lab,dev$$($(PYTHON) scripts/cuda_extra.py)]"
+	$(PYTHON) -m venv $(if $(UV),--without-pip) $(VENV)
+	$(INSTALL) --quiet --editable ".[lab,dev$$($(PYTHON) scripts/cuda_extra.py)]"
 	@touch $@

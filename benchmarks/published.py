@@ -111,7 +111,7 @@ def as_work(row: Any, weight: float) -> Row:
     machine, depth, prompt, batch = machine_of(row), int(row.depth), int(row.prompt), int(row.batch)
     costs = LlamaCppCosts(machine, None if pd.isna(row.threads) else int(row.threads), _NOT_YET_FITTED)
     if row.phase == "decode":
-        tokens, chunks = 1, [Chunk(1, depth + int(row.reply) // 2)]
+        tokens, batch, chunks = 1, 1, [Chunk(1, depth + int(row.reply) // 2)]
     else:
         tokens, chunks = prompt, prefill_chunks(prompt, depth, batch)
     demands: Counter[Demand] = Counter()
@@ -130,6 +130,7 @@ class Fit:
         weights = 1 / table.groupby(["machine", "group"])["machine"].transform("size")  # each machine counts once
         self._rows = [as_work(row, weight) for row, weight in zip(table.itertuples(), weights, strict=True)]
         self._weights = weights.to_numpy()
+        self._kind, self._kinds = pd.Series([(tuple(row.assumed), row.phase) for row in self._rows]).factorize()
         self._work = ObservedWork([row.observation for row in self._rows], efficiencies_from)
         self.parameters = self._work.fit(PRIORS)
         self._gpu_shares = self._work.shares(self.parameters, ("gpu", "host")) * (table["gpus"] > 0).to_numpy()
@@ -152,8 +153,10 @@ class Fit:
         )
 
     def _widths(self, spread: Spread) -> np.ndarray:
-        rows = zip(self._rows, self._gpu_shares, strict=True)
-        return np.array([spread_of(spread, row.assumed, share, row.phase) for row, share in rows])
+        """A width is linear in the GPU's share, and few rows differ in anything else."""
+        ends = [[spread_of(spread, list(assumed), share, phase) for share in (0, 1)] for assumed, phase in self._kinds]
+        on_host, on_gpu = np.array(ends)[self._kind].T
+        return self._gpu_shares * on_gpu + (1 - self._gpu_shares) * on_host
 
     def spread(self, errors: np.ndarray, chosen: np.ndarray) -> Spread:
         """Return the spreads whose ranges hold 80% of the chosen rows: first on the GPU alone, then the others."""
@@ -164,10 +167,7 @@ class Fit:
             rows = np.flatnonzero(chosen & (self.table["phase"] == phase).to_numpy() & (is_whole == (side == "gpu")))
 
             def shortfall(value: float, name: str = name, rows: np.ndarray = rows) -> float:
-                trial = Spread(**found | {name: value})
-                widths = [
-                    spread_of(trial, self._rows[n].assumed, self._gpu_shares[n], self._rows[n].phase) for n in rows
-                ]
+                widths = self._widths(Spread(**found | {name: value}))[rows]
                 return np.average(np.abs(errors[rows]) <= widths, weights=self._weights[rows]) - COVERAGE
 
             found[name] = 0.0 if shortfall(0) >= 0 else brentq(shortfall, 0, 5, xtol=1e-3)

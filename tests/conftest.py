@@ -13,7 +13,8 @@ from workbench.errors import DeviceUnavailableError
 from workbench.sources import DEFAULT_MODEL
 from workbench.sources.hub import HubUnreachableError
 
-from .backends.emulated import CORES, emulated_backend, skip_if_slow
+from .backends.emulated import CORES, emulated_backend
+from .selection import left_out
 from .stand_in import StandInBackend
 
 os.environ["MPLBACKEND"] = "Agg"
@@ -27,6 +28,18 @@ def gpu_problem():
     except DeviceUnavailableError as error:
         return str(error)
     return None
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every case of the large sweeps")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k, which would change what covers a sweep
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        dropped = left_out(items)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_collection_finish():
@@ -127,7 +140,6 @@ def variant_backend(name):
 )
 def backend(request):
     """Every code path that this machine can run, or emulate."""
-    skip_if_slow(request.param, request.node.name)
     return variant_backend(request.param)
 
 

@@ -1,3 +1,4 @@
+import filecmp
 import subprocess
 import sys
 
@@ -5,17 +6,25 @@ import pytest
 from typer.testing import CliRunner
 
 import workbench as wb
-from workbench.cli import app, lab
+from workbench.cli import app, lab, main
 
 from .support import ROOT, TINY, rewrite
 
 
-def workbench(*arguments):
-    command = [sys.executable, "-m", "workbench", *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+@pytest.fixture
+def workbench(monkeypatch, capfd):
+    """Runs the command's entry point in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["workbench", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(arguments, ended.value.code or 0, *capfd.readouterr())
+
+    return run
 
 
-def test_bench_then_compare_then_report(tmp_path):
+def test_bench_then_compare_then_report(workbench, tmp_path):
     done = workbench("bench", TINY, "--placement", "cpu", "--placement", "-ngl 2 -dev CUDA77", "--prompt", "0",
                      "--tokens", "4", "--depth", "0,8", "--repeats", "3", "--out", tmp_path / "a")  # fmt: skip
     assert done.returncode == 0, done.stderr
@@ -38,7 +47,7 @@ def test_the_version():
     assert CliRunner().invoke(app, ["--version"]).stdout == f"workbench {wb.__version__}\n"
 
 
-def test_generate_prints_only_the_text(smollm2):
+def test_generate_prints_only_the_text(workbench, smollm2):
     done = workbench(
         "generate", smollm2.path, "--prompt", "The planets of the solar system, in order, are", "--tokens", "3"
     )
@@ -56,7 +65,7 @@ def test_generate_prints_only_the_text(smollm2):
         (["compare", "absent", "absent"], "no such file"),
     ],
 )
-def test_an_error_is_one_line_without_a_traceback(arguments, cause, tmp_path):
+def test_an_error_is_one_line_without_a_traceback(workbench, arguments, cause, tmp_path):
     other = rewrite(wb.load(TINY), tmp_path / "m.gguf", {"general.architecture": "mamba"})
     done = workbench(*(other if word == "OTHER" else word for word in arguments))
     assert done.returncode == 2 and not done.stdout and "Traceback" not in done.stderr
@@ -72,7 +81,6 @@ def test_importing_the_package_loads_nothing_heavy():
 
 
 def test_lab_brings_the_notebooks_and_their_data_and_replaces_nothing(tmp_path, monkeypatch):
-    pytest.importorskip("jupyterlab")
     started = []
     monkeypatch.setattr("os.execv", lambda program, arguments: started.append(arguments[3:]))
     monkeypatch.chdir(ROOT)
@@ -90,4 +98,6 @@ def test_lab_brings_the_notebooks_and_their_data_and_replaces_nothing(tmp_path, 
         [".", "--no-browser"],
     ]
     assert edited.read_text() == "mine" and len([*edited.parent.iterdir()]) == len([*first.parent.glob("*.ipynb")])
-    assert len(wb.Results.load(edited.parent / "../data/h200/moe")) == len(wb.Results.load(ROOT / "data/h200/moe"))
+    recorded = [path.name for path in (ROOT / "data/h200/moe").iterdir()]
+    same, _, _ = filecmp.cmpfiles(edited.parent / "../data/h200/moe", ROOT / "data/h200/moe", recorded, shallow=False)
+    assert same == recorded and "runs.csv" in same

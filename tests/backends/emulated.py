@@ -10,13 +10,11 @@ import functools
 import hashlib
 import mmap
 import os
-import re
 import subprocess
 import weakref
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from workbench import backends
 from workbench.backends.args import C
@@ -33,23 +31,6 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 # The core is both compiled for and emulated, so an instruction that it lacks stops the test.
 CORES = {"neon-dot": "neoverse-n1", "neon": "cortex-a53"}
 SERVER = Path(__file__).with_name("emulated_server.c")
-
-# Emulated floating point is very slow, so some cases wait for WORKBENCH_EMULATE_ALL=1.
-SLOW = {
-    "neon-dot": (
-        r"test_attention\[(?!.*-22-22-fused)"  # long contexts, but for small heads
-        r"|test_attention_over_a_quantised_cache\[(?!.*-96-32-q8_0/q8_0)"
-        r"|test_windows_sinks|test_a_latent_cache.*-576-"  # the reference models have these in small
-        r"|test_experts.*(?<!Q4_K)-600"
-    ),
-    # This build differs from the other in its integer dot product alone.
-    "neon": r"(?!test_linear\[neon-(Q8_.|Q4_K|Q5_0|Q6_K|IQ4_XS|IQ3_XXS)\])",
-}
-
-
-def skip_if_slow(name, test):
-    if name in SLOW and re.match(SLOW[name], test) and not os.environ.get("WORKBENCH_EMULATE_ALL"):
-        pytest.skip("slow under emulation; set WORKBENCH_EMULATE_ALL=1")
 
 
 class SharedMemory:

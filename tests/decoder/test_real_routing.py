@@ -7,13 +7,14 @@ import pytest
 
 import workbench as wb
 
+from ..selection import cases
 from ..support import DATA
 
 GRANITE = "hf:ibm-granite/granite-3.1-1b-a400m-instruct:F16"
 
 
 @pytest.mark.skipif(not os.environ.get("WORKBENCH_TEST_GRANITE"), reason="WORKBENCH_TEST_GRANITE=1 downloads Granite")
-@pytest.mark.parametrize("text", ["prose", "code"])
+@pytest.mark.parametrize("text", cases(["prose"], ["code"]))
 def test_granite_chooses_the_experts_and_tokens_of_transformers(device, text):
     with np.load(DATA / "granite-routing.npz") as case:
         tokens, experts, top = (case[f"{text}.{name}"] for name in ("tokens", "experts", "top"))

@@ -11,7 +11,9 @@ import workbench as wb
 from workbench.cli import app
 from workbench.common.units import GIB, MIB
 from workbench.llamacpp.commands import read_command
+from workbench.planning.programs import program_to_plan
 
+from ..selection import cases
 from ..support import DATA, TINY, TINY_MOE
 
 DENSE, MOE = "random:llama-8b:Q4_K_M", "random:qwen3-30b-a3b:Q4_K_M"
@@ -19,6 +21,19 @@ LOGS = DATA / "logs"
 SOUND = "llama-server -m m.gguf -ngl 99 --n-cpu-moe 27 -c 16384 -ub 2048 -lm none -t 6"
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_program_for_each_model():
+    """A program keeps its schedules, and most of these tests try the same placements."""
+    programs = {}
+
+    def remembered(model):
+        return programs.setdefault(model.name, program_to_plan(model))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("workbench.explaining.reading.program_to_plan", remembered)
+        yield
 
 
 def pc(gpu="RTX 3060 12GB", ram="32GiB"):
@@ -178,10 +193,11 @@ def test_without_a_model_or_a_machine_the_rest_is_still_said(no_gpu):
     assert causes(found) == ["a block left behind"] and "name a card" in repr(found) and "-ngl 32" in found.command
 
 
+@pytest.mark.parametrize("cuts", cases([1], [6]))
 @pytest.mark.parametrize("path", sorted(LOGS.glob("*.log")), ids=lambda path: path.stem)
-def test_a_log_that_is_cut_anywhere_is_explained_or_refused_clearly(path):
+def test_a_log_that_is_cut_anywhere_is_explained_or_refused_clearly(path, cuts):
     text, rng = path.read_text("utf-8"), random.Random(path.stem)
-    for start, end in [(0, len(text)), *(sorted(rng.sample(range(len(text)), 2)) for _ in range(4))]:
+    for start, end in [(0, len(text)), *(sorted(rng.sample(range(len(text)), 2)) for _ in range(cuts))]:
         try:
             found = wb.explain(text[start:end], TINY_MOE, pc())
         except wb.WorkbenchError as error:

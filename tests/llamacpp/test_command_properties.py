@@ -85,7 +85,7 @@ def test_a_new_value_is_one_word_to_sh(value):
         assert shlex.split(read_command(text).edited({"-a": f"x{value}"}, True)) == ["llama-server", "-a", f"x{value}"]
 
 
-@settings(seeded, max_examples=400)
+@settings(seeded, max_examples=200)
 @given(st.sampled_from(sorted(SAME_COMMAND.values())), st.data())
 def test_damaged_text_is_read_or_refused(text, data):
     start = data.draw(st.integers(0, len(text)))

@@ -18,7 +18,8 @@ def test_array_kernels_compile(nvrtc, arch, dtype, half):  # noqa: F811
     """Half of the specialisations each; the emulator compiles them all as C++."""
     extras = [("delay", A.DelayArgs(), ""), ("dequantise", A.DequantiseArgs(), "Q4_K")]
     specs = every_spec([dtype])[half::2] + [plan_array_launches(*call, CHIP)[0].kernel for call in extras]
-    program, options = ctypes.c_void_p(), [option.encode() for option in (*sources.OPTIONS, f"-arch={arch}")]
+    program = ctypes.c_void_p()
+    options = [option.encode() for option in (*sources.OPTIONS, f"-arch={arch}", "--Ofast-compile=max")]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), sources.source(*specs).encode(), b"arrays.cu", 0, None, None)
     status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     log, binary = output(nvrtc, program, "ProgramLog").decode(), output(nvrtc, program, "CUBIN")

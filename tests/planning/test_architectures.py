@@ -10,6 +10,7 @@ from benchmarks.architecture_caches import write_models
 from workbench.common.units import MIB
 from workbench.sources.outline import outline
 
+from ..selection import cases
 from ..support import DATA, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
@@ -48,14 +49,19 @@ def test_caches_have_llama_cpps_sizes_at_other_settings(models, setting):
     assert RECORDED[setting].count() > 130 and misses(models, setting, RECORDED[setting]) == {}
 
 
-def test_every_tensor_is_counted_and_every_model_is_planned(models):
-    machine = wb.Machine.describe(gpu="RTX 3060 12GB", ram="32GiB")
+def test_every_tensor_is_counted(models):
     for name, model in models.items():
         table = wb.footprint(model, "gpu", 256).query("kind == 'weight'")
         if table.attrs["unknown"]:
             assert set(table["name"]) == set(model.tensors), name
             on_host = set(table["name"][table["device"] == "cpu"].str.split(".").str[0])
             assert on_host <= {"token_embd", "per_layer_token_embd", "position_embd", "value_embd"}, name
+
+
+@pytest.mark.parametrize("part", cases([0], [1, 2]))
+def test_every_model_is_planned(models, part):
+    machine = wb.Machine.describe(gpu="RTX 3060 12GB", ram="32GiB")
+    for name, model in list(models.items())[part::3]:
         plan = wb.plan(model, context=256, machine=machine, batch=256)
         assert 0 < plan.predicted_low_tokens_per_s < plan.predicted_high_tokens_per_s, name
         assert plan.placement.warnings(model) == [], name

@@ -134,7 +134,8 @@ def test_other_hardware_is_marked_as_extrapolated(models):
         slower = plan(models["moe"], "3GiB", **change)
         speed = "predicted_prefill_tokens_per_s" if "pcie_bandwidth" in change else "predicted_tokens_per_s"
         assert getattr(slower, speed) < 0.95 * getattr(usual, speed)
-        assert slower.candidates["extrapolated"].all() and "extrapolated to" in slower._repr_html_()
+        assert slower.machine.extrapolated
+    assert slower.candidates["extrapolated"].all() and "extrapolated to" in slower._repr_html_()
     with pytest.raises(wb.WorkbenchError, match="cannot be verified"):
         slower.verify()
     with pytest.warns(wb.WorkbenchWarning, match="more than the"):

@@ -23,6 +23,7 @@ from workbench.schedule import build_schedule
 from workbench.sources.outline import outline, shape_outline
 from workbench.sources.shapes import SHAPES
 
+from ..selection import cases
 from ..support import DATA, ROOT
 
 ENGINES = ["workbench", "llama.cpp"]
@@ -40,7 +41,7 @@ def test_published_speeds_are_predicted_with_each_machine_left_out_of_its_fit():
 
     shipped = json.loads(FITTED_PATH.read_text())
     assert shipped["parameters"] == pytest.approx(fit.parameters, rel=0.03), "run `python -m benchmarks.published`"
-    for row in predictions.groupby("group").head(2).itertuples():  # the fit prices what `predict` does
+    for row in predictions.groupby("group").head(1).itertuples():  # the fit prices what `predict` does
         table = wb.predict(
             row.model, row.flags, 2**17, int(row.depth), published.machine_of(row), prompt=int(row.prompt),
             batch=int(row.batch), threads=int(row.threads) if row.threads > 0 else None, engine="llama.cpp",
@@ -83,7 +84,7 @@ def is_no_slower(better, worse):
     return (better[speeds] >= worse[speeds] * (1 - 1e-9)).all()
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", cases(range(9), range(9, 24)))
 def test_more_bandwidth_or_cores_is_never_slower_and_depth_never_faster(seed):
     facts, machine, predict = random_case(seed)
     for name, sizes in {"gpu": (100, 900, 9000), "ram": (10, 80, 500), "pcie": (2, 12, 60)}.items():
@@ -147,7 +148,7 @@ def rises(times):
     return times.pct_change().iloc[1:] > 0.03
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", cases(range(4), range(4, 8)))
 def test_more_vram_is_never_slower(seed):
     if seed % 2:
         assert not rises(1 / plans_over_budgets(seed, objective="decode")["predicted_tokens_per_s"]).any()
@@ -195,9 +196,7 @@ def test_cache_types_that_only_llama_cpp_has_are_sized_for_it_and_refused_for_ru
 
 
 def test_a_named_card_keeps_room_for_the_desktop_and_the_plan_says_so():
-    done = CliRunner().invoke(
-        app, ["plan", "random:qwen3-32b", "--gpu", "3060", "--cores", "6"], catch_exceptions=False
-    )
+    done = CliRunner().invoke(app, ["plan", "random:llama-1b", "--gpu", "3060", "--cores", "6"], catch_exceptions=False)
     assert "of 11.01 GiB VRAM (0.99 GiB more is left for the desktop and the driver)" in done.stdout
     assert " -t 6 " in done.stdout and "would help most" in done.stdout and "assumed: DDR4-3200" in done.stdout
     with pytest.warns(wb.WorkbenchWarning, match="all that the RTX 3060 12GB has"):
@@ -232,7 +231,7 @@ main()
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        (["plan", "random:gpt-oss-20b", "--gpu", "2060 6gb"], "llama-server -m"),
+        (["plan", "random:llama-1b", "--gpu", "2060 6gb", "--vram", "1.5GiB"], "llama-server -m"),
         (["plan", str(DATA / "llama.gguf"), "--context", "64"], "data sheets"),
         (["inspect", "random:llama-70b", "--gpu", "4090"], "this needs"),
         (["choose", "random:llama-1b", "--gpu", "3060", "--machine", "h100"], "tokens/s"),

@@ -144,8 +144,10 @@ def test_a_slot_has_only_its_share_of_the_context():
 
 
 def test_a_plan_warns_if_saved_prompts_can_outgrow_the_ram():
-    assert "can grow to 21.00 GiB" in " ".join(wb.plan("random:gemma3-27b", machine=PC).notes)
-    assert "can grow" not in " ".join(wb.plan("random:gemma3-27b", machine=PC, cache_ram=0, checkpoints=4).notes)
+    def notes(**options):
+        return " ".join(wb.plan("random:gemma3-27b", machine=PC, batch=512, **options).notes)
+
+    assert "can grow to 21.00 GiB" in notes() and "can grow" not in notes(cache_ram=0, checkpoints=4)
 
 
 def test_a_pasted_file_that_is_elsewhere_is_said_not_to_be_counted(projector):

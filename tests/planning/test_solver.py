@@ -5,6 +5,8 @@ import pytest
 
 from workbench.planning.solver import PerDevice, Site, Solver, StagePrice
 
+from ..selection import cases
+
 MIB = 2**20
 FREE, GPU, HOST, LAYER = Site.FREE, Site.GPU, Site.HOST, Site.LAYER
 
@@ -36,10 +38,11 @@ def every_choice(items):
     return choices
 
 
+@pytest.mark.parametrize("instances", cases([100], [500]))
 @pytest.mark.parametrize("with_ram_budget", [False, True])
-def test_the_solver_equals_brute_force(with_ram_budget):
+def test_the_solver_equals_brute_force(with_ram_budget, instances):
     rng, outcomes = random.Random(6), set()
-    for _ in range(250):
+    for _ in range(instances):
         items = instance(rng)
         choices, total = every_choice(items), sum(item.nbytes for item in items)
         scratch = [PerDevice(rng.choice([0, 0, 3, 9]) * MIB, rng.choice([0, 0, 5]) * MIB) for _ in items]

@@ -52,8 +52,9 @@ def test_a_planted_slowdown_is_flagged_and_attributed(role):
 @pytest.mark.parametrize("noise", [0.005, 0.1])
 def test_samples_from_one_distribution_are_not_flagged(noise):
     rng = np.random.default_rng(1)
-    verdicts = {wb.compare(drawn(rng, noise), drawn(rng, noise)).runs["verdict"][0] for _ in range(20)}
-    assert verdicts == {"within noise"}
+    runs = [drawn(rng, noise, placement=f"-ngl {index // 2}") for index in range(40)]
+    verdicts = wb.compare(wb.Results.concat(runs[::2]), wb.Results.concat(runs[1::2])).runs["verdict"]
+    assert list(verdicts) == ["within noise"] * 20
 
 
 def test_one_repeat_gives_no_verdict():

@@ -12,6 +12,7 @@ from workbench.sources.mixes import MIXES
 from workbench.sources.outline import outline, shape_outline, write_outline
 from workbench.sources.shapes import SHAPES
 
+from ..selection import cases
 from ..support import tool
 
 QUANTISED = [name for name in MIXES if name not in ("F32", "F16", "BF16", "MXFP4", "Q8_K")]
@@ -46,11 +47,13 @@ def types(model):
     return {name: tensor.dtype for name, tensor in model.tensors.items()}
 
 
+@pytest.mark.parametrize("turn", cases([0], [1, 2]))
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_mix_is_llama_quantizes(family, tmp_path):
+def test_every_mix_is_llama_quantizes(family, turn, tmp_path):
+    """In each turn a family has a third of the mixes, and a mix two families or three."""
     shape = replace(SHAPES[family], vocab_size=300)
     source = write_outline(tmp_path / "source.gguf", family, shape, "BF16")
-    for quant in QUANTISED:
+    for quant in QUANTISED[(FAMILIES.index(family) + turn) % 3 :: 3]:
         if (family, quant) == ("deepseek-v2-lite", "MXFP4_MOE"):
             continue  # older builds take attn_k_b and attn_v_b for experts, as they have three dimensions
         options = ["--imatrix", importance_matrix(tmp_path)] if quant.startswith("IQ") else []

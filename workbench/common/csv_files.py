@@ -182,16 +182,19 @@ def parse_columns(
     columns: dict[str, list[Any]] = {name: [] for name in header.names if name}
     types = [type_of(name) for name in header.names]
     rounded: dict[str, str] = {}
+    parsed: list[dict[str, Any]] = [{} for _ in header.names]  # most cells repeat one above them
     for row in rows:
-        for name, kind, cell in zip(header.names, types, row.cells, strict=False):
+        for name, kind, known, cell in zip(header.names, types, parsed, row.cells, strict=False):
             if not name:
                 continue
-            try:
-                columns[name].append(_parse(name, kind, cell, decimal_comma=header.delimiter != ","))
-            except ValueError as error:
-                raise WorkbenchError(f"{path}, line {row.line}: {error}") from None
-            if kind is int and (short := _ROUNDED.fullmatch(cell)) and len(short[1]) < int(short[2]):
-                rounded.setdefault(name, cell)
+            if cell not in known:
+                try:
+                    known[cell] = _parse(name, kind, cell, decimal_comma=header.delimiter != ",")
+                except ValueError as error:
+                    raise WorkbenchError(f"{path}, line {row.line}: {error}") from None
+                if kind is int and (short := _ROUNDED.fullmatch(cell)) and len(short[1]) < int(short[2]):
+                    rounded.setdefault(name, cell)
+            columns[name].append(known[cell])
     if header.delimiter != ",":
         _check_decimal_marks(path, header, rows, types)
     for name, cell in rounded.items():

@@ -51,7 +51,7 @@ class ObservedWork:
         self._kind = np.array([self._kinds.index((group, demand.name)) for _, group, demand, _ in rows])
         self._owner = np.array([number for number, _, _, _ in rows])
         self._count = np.array([count for _, _, _, count in rows])
-        self._demands = np.array([demand[1:] for _, _, demand, _ in rows], float).T
+        self._demands = np.array([demand[1:] for _, _, demand, _ in rows], float).T.copy()
         self._measured_us = np.array([seen.us for seen in observations])
         self._deviations = np.array([seen.deviation for seen in observations])
         self._weights = np.array([seen.weight for seen in observations])
@@ -59,7 +59,7 @@ class ObservedWork:
     def _demand_us(self, parameters: Parameters) -> np.ndarray:
         tables = {group: self._efficiencies_of(parameters, group) for group in {group for group, _ in self._kinds}}
         by_kind = np.array([list(vars(tables[group][name]).values()) for group, name in self._kinds])
-        return self._count * work_us(*self._demands, *by_kind[self._kind].T)
+        return self._count * work_us(*self._demands, *(column[self._kind] for column in by_kind.T))
 
     def errors(self, parameters: Parameters) -> np.ndarray:
         """Return the logarithm of each predicted time over the measured one."""
