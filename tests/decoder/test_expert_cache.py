@@ -8,12 +8,12 @@ import pytest
 import workbench as wb
 from workbench.backends import pinning
 from workbench.backends.args import EXCHANGE
-from workbench.decoder import overlap
+from workbench.decoder import overlap, tenancy
 from workbench.decoder.link_share import counts_for_share, fastest_counts
 from workbench.errors import PlacementError, WorkbenchError, WorkbenchWarning
 from workbench.opset.limits import WEIGHT_TYPES
 from workbench.routing import DecayingCounts, FixedSet, LeastRecentlyUsed, LlamaCppPolicy, SteadyCounts
-from workbench.routing.simulator import simulate
+from workbench.routing.simulator import expert_ids, simulate
 from workbench.sources.shapes import Shape
 from workbench.sources.synthetic import write_random_model
 
@@ -300,6 +300,22 @@ def test_what_cannot_be_cached_is_said(stand_ins):
         for trace, cause in [(other, "4 choices in a block"), (other[:0], "no tokens"), (other.counts(), "in order")]:
             with pytest.raises(WorkbenchError, match=cause), decoder.replay_experts(trace):
                 pass
+
+
+def test_the_policy_in_c_is_the_simulators(monkeypatch):
+    monkeypatch.setattr(SteadyCounts, "rescaled_after", 3)
+    rng = np.random.default_rng(0)
+    favour = np.repeat(rng.normal(size=(4, 6, 32)), 100, axis=0)  # the text changes three times
+    ids = expert_ids(np.argsort(favour + rng.gumbel(size=favour.shape))[..., -4:], 32)
+    for slots in (0, 5, 50, 192):
+        native, in_python = tenancy._Native(SteadyCounts(), slots, 192), tenancy._InPython(SteadyCounts(), slots, 6, 32)
+        for chosen in ids:
+            native.step(chosen), in_python.step(chosen)
+            assert native.arriving[:, 0].tolist() == in_python.arriving[:, 0].tolist()
+            assert ((native.table >= 0) == (in_python.table >= 0)).all()
+            homes = np.append(native.table[native.table >= 0], native.arriving[:, 1])
+            assert sorted(homes) == list(range(len(homes)))
+        assert len(homes) == slots
 
 
 def test_misses_cross_the_link_only_where_that_is_faster():

@@ -56,8 +56,8 @@ typedef struct {
 /* In pinned memory, so that a launch need not change. The moves follow it directly. */
 typedef struct {
     int count;
-    int pass; /* a number that no earlier pass had */
-    int made; /* written by the GPU: the moves that were not dropped */
+    int pass_number; /* that no earlier pass had */
+    int made;        /* written by the GPU: the moves that were not dropped */
     int padding;
 } MoveList;
 
@@ -102,8 +102,29 @@ typedef enum { SERVED_ON_GPU, SERVED_ON_CPU, SERVED_OVER_LINK, SERVED_KINDS } Se
 typedef struct {
     Misses misses;
     int *own_homes; /* see Routing */
-    int *chosen;    /* [used], of the last token */
-    int *served;    /* [SERVED_KINDS] counts of slots */
+    /* [used], of the last token. A GPU that has given up waiting may overwrite its row, so the CPU works on these. */
+    float *own_ids;
+    int *chosen; /* the same, as ids in the pool */
+    int *served; /* [SERVED_KINDS] counts of slots */
+    int first_id;
+    int experts;
     int tokens;
     int stride;
 } ClaimArgs;
+
+/* The state of routing/steady.py's policy. The expert in place i of `held` has the home i. */
+typedef struct {
+    void *counts; /* a double for each id */
+    int *held;    /* [slots] */
+    int *table;   /* by id, the home of each expert that has arrived, or -1 */
+    Move *moves;  /* [arriving] */
+    void *sorted; /* room for a Ranked for each slot and id */
+    int ids;
+    int slots;
+    int filled;
+    int arriving;
+    int tokens;
+    int half_life;
+    int rescaled_after;
+    float margin;
+} Steady;

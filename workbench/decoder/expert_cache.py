@@ -7,10 +7,11 @@ import numpy as np
 from ..backends.args import EXCHANGE
 from ..errors import WorkbenchError, whole_number
 from ..profile import timers
-from ..profile.profile import Admissions
+from ..profile.profile import Admissions, CachedBlocks
 from ..routing import ExpertCounts, ExpertTrace, FixedSet, SteadyCounts
-from ..routing.simulator import AnyPolicy, Cache, is_policy, policy_name
-from .expert_homes import ABSENT, ExpertHomes
+from ..routing.simulator import AnyPolicy, is_policy, policy_name
+from .expert_homes import ExpertHomes
+from .tenancy import Chosen, tenancy_for
 
 WARMING_TOKENS = 256  # the last of a trace
 _TOKENS_FOR_COUNTS = 4  # in which the most chosen experts are said to have been chosen
@@ -28,6 +29,7 @@ class ExpertCache:
         self._homes, self._pool = homes, homes.pool
         self.layers = tuple(block.routing.layer or 0 for block in self._pool.blocks)
         self._first_ids = self._pool.experts * np.arange(len(self.layers))[:, None]
+        self._blocks = CachedBlocks(np.array(self.layers), homes.expert_bytes, self._pool.experts)
         self.start()
 
     @property
@@ -38,6 +40,14 @@ class ExpertCache:
     def link_counts(self) -> list[int]:
         """How many of a block's 0, 1, 2 and more misses cross the link. The CPU computes the others."""
         return self._homes.link_counts.tolist()
+
+    @property
+    def hits(self) -> int:
+        return int(self._served[:, EXCHANGE.SERVED_ON_GPU].sum() - self._served[:, EXCHANGE.SERVED_OVER_LINK].sum())
+
+    @property
+    def choices(self) -> int:
+        return int(self._served[:, [EXCHANGE.SERVED_ON_GPU, EXCHANGE.SERVED_ON_CPU]].sum())
 
     @property
     def hit_pct(self) -> float:
@@ -52,18 +62,14 @@ class ExpertCache:
         if isinstance(policy, FixedSet) and isinstance(warm, ExpertTrace):
             warm = warm.counts()  # the trace's last tokens may lack some of the set
         self._is_whole = False
-        cache = Cache(policy, slots, len(self.layers), self._pool.experts)
+        tenancy = tenancy_for(policy, slots, len(self.layers), self._pool.experts)
         for chosen in self._warming_tokens(warm, slots):
-            cache.serve_token(chosen)
-        self.policy, self.slots, self._cache = policy, slots, cache
-        self.hits = self.choices = 0
-        ids = cache.held
-        self._table = np.full(len(self.layers) * self._pool.experts, ABSENT, np.int32)
-        self._table[ids] = np.arange(len(ids))
-        self._free = list(reversed(range(len(ids), slots)))
-        self._arriving = self._arriving_homes = np.empty(0, np.int32)
+            tenancy.step(chosen)
+        self.policy, self.slots, self._tenancy = policy, slots, tenancy
+        self._served = np.zeros(self._homes.served.shape, np.int64)
         self._is_displaced = False
-        self._load(ids)
+        tenancy.settle()
+        self._load(first_home=0)
         self._is_whole = True
 
     def _own_blocks(self, warm: object) -> ExpertTrace | ExpertCounts:
@@ -78,7 +84,7 @@ class ExpertCache:
             return ExpertCounts(warm.counts[rows], self.layers)
         return ExpertTrace(warm.experts[:, rows], warm.experts_per_block, self.layers)
 
-    def _warming_tokens(self, warm: Warm, slots: int) -> list:
+    def _warming_tokens(self, warm: Warm, slots: int) -> list[Chosen]:
         if isinstance(warm, ExpertTrace):
             return list(warm.experts[-WARMING_TOKENS:] + self._first_ids)
         if warm is None:
@@ -86,9 +92,10 @@ class ExpertCache:
         best = warm.ranking()[:slots]
         return [[best[best // self._pool.experts == block] for block in range(len(self.layers))]] * _TOKENS_FOR_COUNTS
 
-    def _load(self, ids: np.ndarray) -> None:
-        if len(ids):
-            self._homes.load(ids, self._table[ids])
+    def _load(self, first_home: int) -> None:
+        table = self._tenancy.table
+        if len(ids := np.flatnonzero(table >= first_home)):
+            self._homes.load(np.column_stack([ids, table[ids]]))
 
     def before_pass(self, shared_blocks: list[int] | None) -> None:
         """Write the table and the moves. An offloaded prefill names the blocks in which the CPU still has a share."""
@@ -96,34 +103,24 @@ class ExpertCache:
             self.start(self.policy, slots=self.slots)
         if shared_blocks is not None:
             self._is_displaced = True
-            self._homes.stage(self._table, shared_blocks)
+            self._homes.stage(self._tenancy.table, shared_blocks)
             return
         if self._is_displaced:
-            self._load(np.flatnonzero(self._table >= self._pool.first_staging_home))
+            self._load(self._pool.first_staging_home)
             self._is_displaced = False
-        self._homes.table.ravel()[:] = self._table
-        self._homes.admissions.set(self._arriving, self._arriving_homes)
+        self._homes.table_by_id[:] = self._tenancy.table
+        self._homes.admissions.set(self._tenancy.arriving)
 
     def after_token(self) -> None:
-        homes, table = self._homes, self._table
         self._is_whole = False
-        if timers.state.profile is not None and len(self._arriving):
-            counts = np.bincount(self._arriving // self._pool.experts, minlength=len(self.layers))
-            timers.state.profile.admissions.append(Admissions(self.layers, counts, counts * homes.expert_bytes))
-        served = homes.served.sum(axis=0).tolist()
-        self.hits += served[EXCHANGE.SERVED_ON_GPU] - served[EXCHANGE.SERVED_OVER_LINK]
-        self.choices += homes.chosen.size
-
-        table[self._arriving] = self._arriving_homes
-        gained, lost = self._cache.serve_token(homes.chosen + self._first_ids)
-        self._free += table[lost].tolist()
-        table[lost] = ABSENT
-        self._arriving = np.array(gained, np.int32)
-        self._arriving_homes = np.array([self._free.pop() for _ in gained], np.int32)
+        if timers.state.profile is not None:
+            timers.state.profile.admissions.append(Admissions(self._tenancy.arriving[:, 0].copy(), self._blocks))
+        self._served += self._homes.served
+        self._tenancy.step(self._homes.chosen)
         self._is_whole = True
 
     def __repr__(self) -> str:
-        held = f"{self.slots:,} of {self._table.size:,} experts"
+        held = f"{self.slots:,} of {self._homes.table.size:,} experts"
         return (
             f"<ExpertCache {held}, policy {policy_name(self.policy)}, {self.hits:,} hits in {self.choices:,} choices>"
         )

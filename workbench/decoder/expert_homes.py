@@ -24,7 +24,7 @@ from .residence import Residence
 
 ABSENT = -1
 _HEADER = ctypes.sizeof(EXCHANGE.MoveList) // VALUE_BYTES
-_COUNT, _PASS, _MADE = range(3)  # its fields
+_MADE = EXCHANGE.MoveList.made.offset // VALUE_BYTES
 
 
 class Moves:
@@ -33,20 +33,22 @@ class Moves:
     def __init__(self, pool: ExpertPool, pool_address: int, words: np.ndarray) -> None:
         self._pool, self._pool_address, self.words = pool, pool_address, words
         self._pairs = words[_HEADER:].reshape(-1, 2)
+        self._header = EXCHANGE.MoveList.from_address(words.ctypes.data)
         words[:_HEADER] = 0
 
-    def set(self, ids: np.ndarray, homes: np.ndarray, pass_number: int = 0) -> None:
-        count = len(ids)
-        self.words[:_HEADER] = count, pass_number, count, 0
-        self._pairs[:count, 0], self._pairs[:count, 1] = ids, homes
+    def set(self, pairs: np.ndarray, pass_number: int = 0) -> None:
+        """Each pair is an id and a home."""
+        header, count = self._header, len(pairs)
+        header.count, header.made, header.pass_number = count, count, pass_number
+        self._pairs[:count] = pairs
 
     @property
     def ids(self) -> np.ndarray:
-        return self._pairs[: self.words[_COUNT], 0]
+        return self._pairs[: self._header.count, 0]
 
     def __iter__(self) -> Iterator[tuple[Tensor, int]]:
         pool = self._pool
-        for expert_id, home in self._pairs[: self.words[_COUNT]].tolist():
+        for expert_id, home in self._pairs[: self._header.count].tolist():
             block, expert = divmod(expert_id, pool.experts)
             for matrix in pool.blocks[block].matrices:
                 size = matrix.nbytes // pool.experts
@@ -61,9 +63,11 @@ class ExpertHomes:
         self.pool, self.is_pinned, self._gpu = pool, is_pinned, gpu
         blocks, total = len(pool.blocks), len(pool.blocks) * pool.experts
         self._sent_words = self._pinned_words(total + pool.used + 1)
-        self.table, self.link_counts = self._sent_words[:total].reshape(blocks, -1), self._sent_words[total:]
+        self.table_by_id, self.link_counts = self._sent_words[:total], self._sent_words[total:]
+        self.table = self.table_by_id.reshape(blocks, -1)
         self.table[:], self.link_counts[:] = ABSENT, 0
         self.chosen = np.zeros((blocks, pool.used), np.int32)
+        self._cpu_ids = np.zeros((blocks, pool.used), np.float32)
         self.served = np.zeros((blocks, EXCHANGE.SERVED_KINDS), np.int32)
         self._cpu_homes = np.full((blocks, pool.experts), ABSENT, np.int32)
         self.expert_bytes = np.array([block.expert_bytes for block in pool.blocks])
@@ -113,14 +117,14 @@ class ExpertHomes:
             if block not in shared_blocks:
                 absent = np.flatnonzero(row == ABSENT)
                 row[absent] = pool.first_staging_home + block % STAGED_BLOCKS * pool.experts + absent
-                moves.set(block * pool.experts + absent, row[absent], self._passes)
+                moves.set(np.column_stack([block * pool.experts + absent, row[absent]]), self._passes)
 
-    def load(self, ids: np.ndarray, homes: np.ndarray) -> None:
+    def load(self, pairs: np.ndarray) -> None:
         """Upload experts now. This overwrites `admissions`."""
-        self.admissions.set(ids, homes)
+        self.admissions.set(pairs)
         label, work = self._moving(self.admissions, "weight")
-        nbytes = int(self.expert_bytes[ids // self.pool.experts].sum())
-        self._gpu.runner.run_once([(replace(label, bytes=nbytes, copies=len(ids)), work)])
+        nbytes = int(self.expert_bytes[pairs[:, 0] // self.pool.experts].sum())
+        self._gpu.runner.run_once([(replace(label, bytes=nbytes, copies=len(pairs)), work)])
 
     # The work of a pass.
 
@@ -167,25 +171,31 @@ class ExpertHomes:
         misses = self._misses(block, routed + routing.width * VALUE_BYTES, self.table.ctypes.data)
         if not uses_link:
             misses.link_counts = None
-        outputs = (array[block].ctypes.data for array in (self._cpu_homes, self.chosen, self.served))
-        args = EXCHANGE.ClaimArgs(misses, *outputs, rows, routing.row_width)
+        outputs = (array[block].ctypes.data for array in (self._cpu_homes, self._cpu_ids, self.chosen, self.served))
+        args = EXCHANGE.ClaimArgs(misses, *outputs, block * routing.experts, routing.experts, rows, routing.row_width)
         call = NativeCall(get_backend(CPU).library.claim, ctypes.addressof(args), keep=args)  # type: ignore[attr-defined]
         return HostCall("Claim", call, layer=routing.layer, needs_range=False)
 
     def sharing(self, op: Experts | Combine, label: Label, call: Call, tokens: int, is_staged: bool) -> LabelledWork:
-        """Return an op's call, limited to its device's share."""
-        block, is_cached = self.pool.index_of[op.routing], op.share == CACHED
-        homes = (self._table_address if is_cached else self._cpu_homes.ctypes.data) + block * self.table[0].nbytes
+        """Return the call of an op of a cached block, limited to its device's share if it has one."""
+        block, is_on_cpu = self.pool.index_of[op.routing], label.device == CPU
         if isinstance(op, Combine):
-            call.args.ids, call.args.homes = call.args.weights - op.routing.used * VALUE_BYTES, homes
+            routed = call.args
+            routed.ids = routed.weights - op.routing.used * VALUE_BYTES
         else:
-            call.args.routing.homes, call.args.routing.home_bytes = homes, self.pool.home_bytes * is_cached
-        label = replace(label, residency=op.share)
-        if not is_cached:
-            label = replace(label, reason="these experts are not in the cache")
+            routed = call.args.routing
+            routed.home_bytes = self.pool.home_bytes * (op.share == CACHED)
+        if is_on_cpu and tokens == 1:
+            routed.ids = self._cpu_ids[block].ctypes.data
+        if not op.share:
+            return label, call
+        routed.homes = (self._cpu_homes.ctypes.data if is_on_cpu else self._table_address) + block * self.table[
+            0
+        ].nbytes
+        label = replace(label, residency=op.share, reason="these experts are not in the cache" * is_on_cpu)
         if is_staged:
             return label, call
-        counter = self._counter(block, EXCHANGE.SERVED_ON_GPU if is_cached else EXCHANGE.SERVED_ON_CPU)
+        counter = self._counter(block, EXCHANGE.SERVED_ON_CPU if is_on_cpu else EXCHANGE.SERVED_ON_GPU)
         return replace(label, counter=counter, counted_of=op.inputs[0].rows(tokens) * op.routing.used), call
 
     def counts(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from ..schedule import Schedule
 from .expert_homes import ExpertHomes
 from .residence import Residence
 
-_BLOCKS, _LINK_EXPERTS, _TRIES = 8, 8, 5
+_BLOCKS, _LINK_EXPERTS, _TRIES = 8, 16, 5
 _LEAST_GAIN = 1.05
 
 
@@ -64,7 +64,7 @@ def measured_counts(schedule: Schedule, homes: ExpertHomes, cpu: Residence, gpu:
             for op in ops:
                 rows[op.inputs[-1]][op.routing.width :][: pool.used] = random.permutation(pool.experts)[: pool.used]
             ids = random.permutation(homes.table.size)[:link_experts]
-            homes.admissions.set(ids, pool.slots + np.arange(len(ids)) % pool.used)
+            homes.admissions.set(np.column_stack([ids, pool.slots + np.arange(len(ids)) % pool.used]))
             started = time.perf_counter()
             routine.run(0)
             times.append(time.perf_counter() - started)

@@ -168,7 +168,7 @@ class PassBuilder:
     def _op_work(self, op: Op, segment: Segment, at: Addresses) -> Iterator[LabelledWork]:
         tokens, homes = self.kind.tokens, self.homes
         label = placed_label(op, segment, self._schedule, tokens)
-        if homes and isinstance(op, Experts | Combine) and op.share:
+        if homes and isinstance(op, Experts | Combine) and op.routing in homes.pool.index_of:
             yield homes.sharing(op, label, lower(op, tokens, at), tokens, is_staged=op.routing not in self._shared)
         elif isinstance(op, Route):
             routed, call = at.value(op.outputs[0]), lower(op, tokens, at)

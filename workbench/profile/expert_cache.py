@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 import pandas as pd
 
 from ..common.device_names import CPU
@@ -35,12 +34,14 @@ def expert_cache_table(records: pd.DataFrame, admissions: Iterable[Admissions]) 
         link_bytes=total("bytes", is_over_link),
         gpu_waited_us=total("us", rows["name"] == WAIT_FOR_CPU),
         cpu_waited_us=total("us", rows["name"] == WAIT_FOR_GPU),
-        admissions=0,
-        admitted_bytes=0,
     ).fillna(0)
     table["hits"] -= table["link_misses"]
-    if tokens := list(admissions):
-        columns = zip(("layer", "admissions", "admitted_bytes"), zip(*tokens, strict=True), strict=True)
-        uploads = pd.DataFrame({name: np.concatenate(parts) for name, parts in columns}).groupby("layer").sum()
-        table[uploads.columns] = uploads.reindex(table.index, fill_value=0)
+    uploads = [
+        (blocks.layers[index], 1, blocks.expert_bytes[index])
+        for ids, blocks in admissions
+        for index in ids // blocks.experts
+    ]
+    columns = ["admissions", "admitted_bytes"]
+    by_layer = pd.DataFrame(uploads, columns=["layer", *columns]).groupby("layer").sum()
+    table[columns] = by_layer.reindex(table.index, fill_value=0)
     return table.astype(dict.fromkeys(_COUNTS, "int64")).reset_index()[EXPERT_CACHE_COLUMNS]

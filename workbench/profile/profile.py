@@ -29,12 +29,17 @@ class Run(NamedTuple):
     counts: np.ndarray | None = None  # see Label.counter
 
 
-class Admissions(NamedTuple):
-    """The experts that were uploaded to the cache during one token, by block."""
+class CachedBlocks(NamedTuple):
+    layers: np.ndarray
+    expert_bytes: np.ndarray
+    experts: int  # in each
 
-    layers: tuple[int, ...]
-    counts: np.ndarray
-    nbytes: np.ndarray
+
+class Admissions(NamedTuple):
+    """The experts that were uploaded to the cache during one token."""
+
+    ids: np.ndarray
+    blocks: CachedBlocks
 
 
 class Profile:

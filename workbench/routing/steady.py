@@ -4,8 +4,6 @@ import numpy as np
 
 from .simulator import Changes
 
-_RESCALED_AFTER = 512  # half-lives, well within a float's range
-
 
 class SteadyCounts:
     """Counts each expert's uses, halving every 32 tokens. A miss replaces an expert whose count it exceeds by half.
@@ -15,6 +13,7 @@ class SteadyCounts:
 
     name = "workbench"
     half_life, margin = 32, 1.5
+    rescaled_after = 512  # half-lives, well within a float's range
 
     def start(self, slots: int, blocks: int, experts_per_block: int) -> None:
         # Later uses weigh more, which orders the experts as decaying counts would.
@@ -23,8 +22,8 @@ class SteadyCounts:
         self._filled = self._tokens = 0
 
     def update_token(self, chosen: np.ndarray, missed: np.ndarray) -> Changes:
-        if self._tokens == _RESCALED_AFTER * self.half_life:
-            self._counts *= 2.0**-_RESCALED_AFTER
+        if self._tokens == self.rescaled_after * self.half_life:
+            self._counts *= 2.0**-self.rescaled_after
             self._tokens = 0
         counts = self._counts
         counts[chosen] += 2.0 ** (self._tokens / self.half_life)

@@ -7,8 +7,10 @@ from .launches import Chip, Launch
 from .sources import KERNELS, MAX_BLOCK_THREADS, KernelSpec
 
 _FETCH_THREADS: int = CDefinitions(KERNELS / "exchange.cuh").FETCH_THREADS
-_BLOCKS_BESIDE = 16  # enough to fill a link, while the other SMs compute
-_BLOCKS_ALONE = 96
+# Enough to fill a link. Scattered experts need more than whole tensors, since each starts on pages that are not in the
+# GPU's TLB. Those that run beside other work leave most SMs to it.
+_MOST_BLOCKS = {"fetch_tensor": 22, "fetch": 44, "fetch_misses": 96}
+_SHARE_OF_SMS = {"fetch_tensor": 1 / 6, "fetch": 1 / 3, "fetch_misses": 1}
 
 
 def _spec(function: str, args: str, threads: int) -> KernelSpec:
@@ -30,10 +32,5 @@ EXCHANGE_KERNELS = {
 
 def plan_exchange_launches(function: str, args: Any, chip: Chip) -> list[Launch]:
     kernel = EXCHANGE_KERNELS[function]
-    if function == "fetch_misses":
-        blocks = min(_BLOCKS_ALONE, chip.sm_count)
-    elif function in ("fetch", "fetch_tensor"):
-        blocks = min(_BLOCKS_BESIDE, max(chip.sm_count // 6, 1))
-    else:
-        blocks = 1
+    blocks = max(min(_MOST_BLOCKS.get(function, 1), round(_SHARE_OF_SMS.get(function, 1) * chip.sm_count)), 1)
     return [Launch(kernel, args, (blocks,), kernel.threads)]

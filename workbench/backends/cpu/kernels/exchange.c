@@ -35,15 +35,17 @@ EXPORT int claim(const ClaimArgs *a) {
     for (int token = 0; token < a->tokens; token++) {
         int missed = 0;
         for (int j = 0; j < m->used; j++) {
-            a->chosen[j] = m->ids[(size_t)token * a->stride + j];
-            missed += IS_MISS(m, a->chosen[j]);
+            float id = m->ids[(size_t)token * a->stride + j];
+            a->own_ids[j] = id >= 0 && id < a->experts ? id : 0;
+            missed += IS_MISS(m, (int)a->own_ids[j]);
         }
         int crossing = m->link_counts ? m->link_counts[missed] : 0;
         over_link += crossing;
         on_cpu += missed - crossing;
         for (int j = 0, rank = 0; j < m->used; j++) {
-            int expert = a->chosen[j], is_own = IS_MISS(m, expert) && rank++ >= crossing;
+            int expert = a->own_ids[j], is_own = IS_MISS(m, expert) && rank++ >= crossing;
             a->own_homes[expert] = is_own ? expert : -1;
+            a->chosen[j] = a->first_id + expert;
         }
     }
     a->served[SERVED_ON_GPU] = a->tokens * m->used - on_cpu;

@@ -4,7 +4,7 @@
 #include "functions.h"
 #include "linear.h"
 
-#define TASK_FLOATS 512
+#define TASK_FLOATS 128
 
 /* Takes the largest out of `choice_scores`, the first of equals. */
 static int take_best(float *choice_scores, int count) {

@@ -8,6 +8,7 @@
 
 #define MATMUL_FROM_TOKENS 5 /* below this, repacking the weights costs more than it saves */
 #define SPANS_PER_TASK 8
+#define SHORT_TILE (TILE_ROWS / 2) /* rows for one token, so that workers finish closer together */
 
 /* The norm's scalar factor goes into the scales; it does not change the bytes. */
 static void quantise(const float *x, const float *norm, float factor, int groups, Quantised *out) {
@@ -92,19 +93,62 @@ static Matrix matrix_of(const Routing *r, Matrix m, int expert) {
     return m;
 }
 
+/* One tile of rows of the matrices, for a group's slots and their inputs. */
+static void run_tile(Worker *w, const LinearArgs *a, int index, int step, SlotGroup group, const int *slots, const void *const *inputs) {
+    const Matrix *m = a->matrices;
+    for (; index >= ceil_div(m->rows, step); m++) index -= ceil_div(m->rows, step);
+    Matrix first = matrix_of(&a->routing, *m, group.expert), second;
+    size_t first_row = (a->routing.home_bytes ? 0 : (size_t)group.expert * m->rows) + index * step;
+    Tile tile = {&first, first_row, min_int(step, m->rows - index * step), a->columns, inputs, group.count, w->scratch};
+    Tile up = tile;
+    multiply(w, &tile);
+    if (a->gated) {
+        second = matrix_of(&a->routing, m[1], group.expert);
+        up.matrix = &second;
+        up.out += TILE_TOKENS * TILE_ROWS;
+        multiply(w, &up);
+    }
+    write_out(a, &tile, &up, slots, index * step);
+}
+
+static int count_tiles(const LinearArgs *a, int step) {
+    int tiles = 0;
+    for (int m = 0; m < (a->gated ? 1 : a->count); m++) tiles += ceil_div(a->matrices[m].rows, step);
+    return tiles;
+}
+
+/* One token's experts take some tens of microseconds, so each worker quantises what it needs for itself, and is spared
+ * a barrier. */
+static void one_tokens_experts(Worker *w, const LinearArgs *a) {
+    const Routing *r = &a->routing;
+    int slots[MAX_EXPERTS], count = 0, tiles = count_tiles(a, SHORT_TILE), known = -1;
+    for (int slot = 0; slot < a->slots; slot++) if (!r->homes || r->homes[EXPERT_OF(r, slot)] >= 0) slots[count++] = slot;
+    Quantised *own = (Quantised *)((char *)w->scratch + SCRATCH_BYTES / 4);
+    const void *input = own;
+    FOR_TASKS(task, w, count * tiles) {
+        int slot = slots[task / tiles], row = slot / (a->slots / a->tokens);
+        const float *x = a->x + (size_t)row * a->x_stride;
+        if (is_dense(a->matrices[0].format)) input = x;
+        for (int at = 0; input == own && row != known && at < a->columns; at += SPAN)
+            quantise(x + at, NULL, 1, min_int(SPAN, a->columns - at) / GROUP, own + at / SPAN);
+        known = row;
+        run_tile(w, a, task % tiles, SHORT_TILE, (SlotGroup){EXPERT_OF(r, slot), 0, 1}, &slot, &input);
+    }
+}
+
 void linear(Worker *w, const LinearArgs *a) {
-    _Static_assert(2 * TILE_TOKENS * TILE_ROWS * sizeof(float) <= SCRATCH_BYTES / 2, "two tiles must fit");
+    _Static_assert(2 * TILE_TOKENS * TILE_ROWS * sizeof(float) <= SCRATCH_BYTES / 4, "two tiles must fit");
     int dense = is_dense(a->matrices[0].format), prepared = !dense || a->norm, routed = a->routing.ids != NULL;
+    int fits_scratch = ceil_div(a->columns, SPAN) * sizeof(Quantised) <= SCRATCH_BYTES / 4 && a->slots <= MAX_EXPERTS;
+    if (routed && a->slots == a->routing.used && !a->norm && fits_scratch) return one_tokens_experts(w, a);
     if (routed && w->index == w->count - 1) group_slots(a);
     if (prepared) prepare_input(w, a, dense);
     if (prepared || routed) barrier(w);
     const char *x = prepared ? a->workspace : (const void *)a->x;
     size_t stride = !dense ? ceil_div(a->columns, SPAN) * sizeof(Quantised) : (prepared ? a->columns : a->x_stride) * sizeof(float);
 
-    /* Smaller tiles for one token, so that workers finish closer together. */
-    int step = a->slots == 1 ? TILE_ROWS / 2 : TILE_ROWS, tiles = 0, known = -1, slots[TILE_TOKENS];
+    int step = a->slots == 1 ? SHORT_TILE : TILE_ROWS, tiles = count_tiles(a, step), known = -1, slots[TILE_TOKENS];
     const void *inputs[TILE_TOKENS];
-    for (int m = 0; m < (a->gated ? 1 : a->count); m++) tiles += ceil_div(a->matrices[m].rows, step);
     FOR_TASKS(task, w, tiles * (routed ? a->routing.groups[0].count : ceil_div(a->slots, TILE_TOKENS))) {
         SlotGroup group = slot_group(a, task / tiles);
         for (int n = 0; known != task / tiles && n < group.count; n++) {
@@ -112,20 +156,6 @@ void linear(Worker *w, const LinearArgs *a) {
             inputs[n] = x + slots[n] / (a->slots / a->tokens) * stride;
         }
         known = task / tiles;
-        const Matrix *m = a->matrices;
-        int index = task % tiles;
-        for (; index >= ceil_div(m->rows, step); m++) index -= ceil_div(m->rows, step);
-        Matrix first = matrix_of(&a->routing, *m, group.expert), second;
-        size_t first_row = (a->routing.home_bytes ? 0 : (size_t)group.expert * m->rows) + index * step;
-        Tile tile = {&first, first_row, min_int(step, m->rows - index * step), a->columns, inputs, group.count, w->scratch};
-        Tile up = tile;
-        multiply(w, &tile);
-        if (a->gated) {
-            second = matrix_of(&a->routing, m[1], group.expert);
-            up.matrix = &second;
-            up.out += TILE_TOKENS * TILE_ROWS;
-            multiply(w, &up);
-        }
-        write_out(a, &tile, &up, slots, index * step);
+        run_tile(w, a, task % tiles, step, group, slots, inputs);
     }
 }

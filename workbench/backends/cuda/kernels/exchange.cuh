@@ -99,7 +99,7 @@ DEVICE void fetch(const FetchArgs &a, const Frame &frame) {
     Span span(frame);
     const volatile MoveList *list = a.list;
     const volatile Move *moves = (const volatile Move *)(a.list + 1);
-    int count = list->count, pass = list->pass, made = 0;
+    int count = list->count, pass = list->pass_number, made = 0;
     Move ahead = {};  // asked for a turn early, since it comes over the link
     if (threadIdx.x == 0 && count) ahead = {moves[0].id, moves[0].home};
     for (int n = 0; n < count; n++) {
@@ -122,7 +122,7 @@ DEVICE void fetch(const FetchArgs &a, const Frame &frame) {
 DEVICE void find_unused(const UnusedArgs &a, const Frame &frame) {
     __shared__ int is_chosen[MAX_EXPERTS];
     Span span(frame);
-    int pass = a.list->pass;
+    int pass = a.list->pass_number;
     for (int expert = threadIdx.x; expert < a.experts; expert += blockDim.x) is_chosen[expert] = 0;
     __syncthreads();
     for (int slot = threadIdx.x; slot < a.tokens * a.used; slot += blockDim.x) atomicOr(is_chosen + EXPERT_OF(&a, slot), 1);
