@@ -4,22 +4,24 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import workbench as wb
-from workbench.model.tensor import block_size
-from workbench.opset.limits import WEIGHT_TYPES
+from workbench.opset.limits import DENSE_TYPES, WEIGHT_TYPES
 from workbench.results import Results
 from workbench.sources.shapes import Shape
-from workbench.sources.synthetic import write_random_model
+from workbench.sources.synthetic import random_layout
+from workbench.sources.writer import PlannedTensor, write_gguf
 
 from .common import parser, publish
 
 # Two blocks of an 8B model. The vocabulary is tiny, so that the head hardly counts.
 SHAPE = Shape("llama", 2, 4096, 14336, 32, 8, 128, 512, 4096, 5e5)
 BIG_CALL_WEIGHTS = SHAPE.width * SHAPE.ffn_width
-THREADS, REPEATS = 2, 3
+THREADS, REPEATS, FEWEST_TOKENS = 2, 3, 8
 PEER_LACKS = ("Q8_K",)  # llama.cpp has it for activations only
+SCALED = ("NVFP4", "F8_E4M3")  # converted files have a scale beside each matrix of these types
 
 
 def matvec_gb_per_s(results: Results, dtype: str) -> float | None:
@@ -31,13 +33,23 @@ def matvec_gb_per_s(results: Results, dtype: str) -> float | None:
     return float(big["bytes"].sum() / big["total_us"].sum() / 1e3) if len(big) else None
 
 
-def measure(dtype: str, path: Path, placement: str, llama_bench: str | None) -> dict[str, object]:
-    shape = SHAPE if block_size(dtype)[0] > 1 else replace(SHAPE, blocks=1)  # one dense block outgrows the caches
+def write_model(path: Path, dtype: str, placement: str) -> None:
+    shape = SHAPE if dtype not in DENSE_TYPES else replace(SHAPE, blocks=1)  # one dense block outgrows the caches
     if placement == "cpu":
         shape = replace(shape, blocks=2 * shape.blocks)  # a server's L3 cache is larger than a GPU's L2
-    write_random_model(path, "8b-rows", shape, f"{dtype}-pure")
+    metadata, tensors = random_layout("8b-rows", shape, f"{dtype}-pure")
+    if dtype in SCALED:
+        matrices = [tensor.name for tensor in tensors if tensor.dtype == dtype and tensor.name.startswith("blk.")]
+        for name in matrices:
+            tensors.append(PlannedTensor(name.replace(".weight", ".scale"), "F32", (1,), lambda: [np.float32([0.9])]))
+    write_gguf(path, shape.architecture, metadata, tensors)
+
+
+def measure(dtype: str, path: Path, placement: str, llama_bench: str | None, threads: int) -> dict[str, object]:
+    write_model(path, dtype, placement)
     peer = None if dtype in PEER_LACKS else llama_bench
-    results = wb.bench(path, placement, 0, 8, threads=THREADS, repeats=REPEATS, llama_bench=peer, progress=False)
+    tokens = max(FEWEST_TOKENS, threads)  # many threads would make a repeat too short to time
+    results = wb.bench(path, placement, 0, tokens, threads=threads, repeats=REPEATS, llama_bench=peer, progress=False)
     row: dict[str, object] = {"dtype": dtype, "placement": placement, "gb_per_s": matvec_gb_per_s(results, dtype)}
     if peer and not results.failures:
         row |= results.against_peer().iloc[0][["tokens_per_s", "peer_tokens_per_s", "ratio"]].to_dict()
@@ -51,11 +63,13 @@ def main() -> None:
     options.add_argument("placement", choices=["cpu", "gpu"])
     options.add_argument("--llama-bench", help="built natively; without it there are no ratios")
     options.add_argument("--types", nargs="+", choices=WEIGHT_TYPES, default=WEIGHT_TYPES)
+    options.add_argument("--threads", type=int, default=THREADS, help="of both engines; default: %(default)s")
     arguments = options.parse_args()
     rows = []
     for dtype in arguments.types:
         with tempfile.TemporaryDirectory() as scratch:
-            rows.append(measure(dtype, Path(scratch, f"{dtype}.gguf"), arguments.placement, arguments.llama_bench))
+            path = Path(scratch, f"{dtype}.gguf")
+            rows.append(measure(dtype, path, arguments.placement, arguments.llama_bench, arguments.threads))
     publish(pd.DataFrame(rows), arguments.out / f"weight_types_{arguments.placement}.csv")
 
 

@@ -55,6 +55,10 @@ def random_tensor(dtype, shape, rng, name="weight"):
     if dtype == "MXFP4":  # more than two exponents, and now and then one whose scale is subnormal
         blocks[:, 0] -= rng.integers(0, 4, len(blocks), np.uint8)
         blocks[5::16, 0] = rng.integers(0, 3, len(blocks[5::16]))
+    if dtype == "NVFP4":  # normal scales as well as subnormal ones, and the two that llama.cpp reads in its own way
+        blocks[:, :4] += rng.integers(0, 4, (len(blocks), 4), np.uint8) * 4
+        blocks[5::16, 1] = 0x7F
+        blocks[3::16, 2] |= 0x80
     return wb.Tensor(name, dtype, shape, data)
 
 

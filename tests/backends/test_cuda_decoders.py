@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from workbench import Tensor
 from workbench.backends.args import SHARED_HEADERS
 from workbench.backends.cuda.layout import pieces
 from workbench.backends.cuda.sources import KERNELS
@@ -92,6 +93,16 @@ template <class F> void decode_zeros(float *out) {
     for (int group = 0; group < 8; group++) dequantise<F>(typename F::Raw{}, group, out + group * GROUP);
 }
 
+// By eights, as matvec and matmul do, and one by one, as gather does.
+extern "C" int decode_e4m3(const u8 *data, int count, float *by_eights, float *singly) {
+    typedef Codec<F8_E4M3> F;
+    readable = {{data, (u64)count}};
+    bad_loads = 0;
+    Row row = row_of<F>(data, 1, count, 0);
+    for (int i = 0; i < count; i++) by_eights[i] = F::get(F::load(row, i / 8 * 8), i % 8), singly[i] = F::at(row, i);
+    return bad_loads;
+}
+
 #define EXPORT(format)                                                                           \
     extern "C" int decode_##format(const u8 *data, int bytes, int rows, int columns, float *out) { \
         return decode<Codec<format>>(data, bytes, rows, columns, out);                           \
@@ -136,6 +147,13 @@ def test_decoders_give_the_reference_weights_with_sound_loads(decoders, dtype, r
     assert nmse(out, tensor.dequantize()) <= 1e-12
     if dtype == "MXFP4":  # its subnormal scales are too small to show in a sum
         assert np.array_equal(out, tensor.dequantize())
+
+
+def test_every_e4m3_number_is_exact(decoders):
+    tensor = Tensor("every", "F8_E4M3", (256,), np.random.default_rng(3).permutation(256).astype(np.uint8))
+    data, out = uploaded(tensor), np.zeros((2, 256), np.float32)
+    assert decoders.decode_e4m3(data.ctypes, 256, out[0].ctypes, out[1].ctypes) == 0
+    assert np.array_equal(out, [tensor.dequantize()] * 2, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", QUANTISED)

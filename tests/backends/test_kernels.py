@@ -35,7 +35,7 @@ F32, F16, BF16, QUANTISED = 1e-7, 1e-6, 2e-5, 5e-4
 
 
 def tolerance(dtype):
-    return {"F32": F32, "F16": F16, "BF16": BF16}.get(dtype, QUANTISED)
+    return {"F32": F32, "F16": F16, "BF16": BF16, "F8_E4M3": F16}.get(dtype, QUANTISED)
 
 
 def values(*widths):
@@ -56,7 +56,7 @@ def rotation(size, pairs, adjacent, first=0):
 
 def row_lengths(dtype):
     block = block_size(dtype)[0]
-    return {1: [37, 200, 2312], 32: [32, 352, 2336], 256: [256, 768, 2304]}[block]
+    return [37, 200, 2312] if block == 1 else [block, max(3, 352 // block) * block, 2304 + block % 256]
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
@@ -81,10 +81,17 @@ def test_gather_equals_the_gguf_packages_dequantisation(backend, dtype, rng):
                 assert harness.error(op, [np.array(ids, np.int32)[:, None]]) <= 1e-12
 
 
+def test_every_e4m3_number_is_exact_and_its_nan_stays_one(backend):
+    table = Tensor("table", "F8_E4M3", (1, 256), np.arange(256, dtype=np.uint8))
+    with Harness(backend) as harness:
+        (found,) = harness.run(Embed(inputs=values(1), outputs=values(256), table=table), [np.zeros((1, 1), np.int32)])
+    assert np.array_equal(found, table.dequantize(), equal_nan=True)
+
+
 @pytest.mark.parametrize("tokens", [1, 2, 45])
 @pytest.mark.parametrize(
     "dtypes",
-    [("Q4_K", "Q5_0", "Q6_K"), ("Q8_0", "Q8_0", "Q8_0"), ("F16", "BF16", "F16"), ("F32",) * 3],
+    [("Q4_K", "Q5_0", "Q6_K"), ("Q8_0", "Q8_0", "Q8_0"), ("F16", "BF16", "F8_E4M3"), ("F32",) * 3],
     ids="+".join,
 )
 def test_fused_linears(backend, dtypes, tokens, rng):

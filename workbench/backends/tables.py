@@ -16,6 +16,8 @@ def tables() -> dict[str, np.ndarray]:
     for name in ("IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ2_S"):
         grid = _grid(name)
         made[f"{name}_GRID"] = _words(grid, grid.shape[-1])
+    for name in ("IQ3_XXS", "IQ3_S"):
+        made[f"{name}_SIZES"], made[f"{name}_CODES"] = _coded(_grid(name))
     # In eighths, the unit of these formats' offset, and raised to be unsigned: -1, 0, 1 become 0, 8, 16.
     made["IQ1_GRID"] = _words(8 * (_grid("IQ1_S") + 1), 8)
     return made
@@ -34,6 +36,17 @@ def _grid(dtype: str) -> np.ndarray:
     codec = getattr(quants, dtype)
     codec.init_grid()
     return np.asarray(codec.grid)
+
+
+def _coded(grid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the 8 sizes that occur in a grid, and its points as 12 bits: the numbers of their four sizes.
+
+    The low bytes of all points come first. Then each byte has the top bits of two points that are half the grid apart.
+    """
+    sizes, numbers = np.unique(grid, return_inverse=True)
+    codes = numbers.reshape(-1, 4) @ 8 ** np.arange(4)
+    early, late = np.split(codes >> 8, 2)
+    return _words(sizes, 8), _words(np.concatenate([codes & 0xFF, early | late << 4]), 4)
 
 
 def _words(values: ArrayLike, size: int) -> np.ndarray:

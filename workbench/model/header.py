@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf import GGUFValueType
 
 from ..common.display import printable
 from ..errors import ModelError
+from .block_types import BLOCK_SIZES, TYPE_NAMES
 
 MAX_HEADER_BYTES = 64 * 2**20
 MAX_KEYS = 16_384
@@ -253,14 +254,14 @@ class _Parser:
             entries[name] = TensorEntry(name, dtype, shape, start, nbytes)
         return list(entries.values())
 
-    def measure(self, name: str, type_id: Any, shape: tuple[int, ...], room: int) -> tuple[str, int]:
+    def measure(self, name: str, type_id: int, shape: tuple[int, ...], room: int) -> tuple[str, int]:
         """The type's name and the tensor's size. An unknown type takes all the room up to its neighbour."""
         if 0 in shape:
             raise self.error(f"tensor {name} has the empty shape {shape}")
-        if type_id not in GGML_QUANT_SIZES:
+        if type_id not in TYPE_NAMES:
             return f"unknown type {type_id}", room
-        dtype = GGMLQuantizationType(type_id).name
-        weights, nbytes = GGML_QUANT_SIZES[type_id]
+        dtype = TYPE_NAMES[type_id]
+        weights, nbytes = BLOCK_SIZES[dtype]
         if shape[-1] % weights:
             raise self.error(f"tensor {name} has rows of {shape[-1]}, but {dtype} blocks hold {weights}")
         return dtype, math.prod(shape) // weights * nbytes

@@ -2,25 +2,28 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cache
 
-import gguf
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import ModelError, UnsupportedError, WorkbenchError
+from .block_types import BLOCK_SIZES, TYPE_NUMBERS, dequantize, quantize
 
 
-def ggml_type(dtype: str) -> gguf.GGMLQuantizationType:
-    if dtype not in gguf.GGMLQuantizationType.__members__:
+def _known(dtype: str) -> str:
+    if dtype not in TYPE_NUMBERS:
         raise UnsupportedError(f"{dtype!r} is not a GGUF tensor type")
-    return gguf.GGMLQuantizationType[dtype]
+    return dtype
 
 
-@cache
+def ggml_type(dtype: str) -> int:
+    """The number that stands for `dtype` in a file."""
+    return TYPE_NUMBERS[_known(dtype)]
+
+
 def block_size(dtype: str) -> tuple[int, int]:
     """Weights and bytes in one block of `dtype`."""
-    return gguf.GGML_QUANT_SIZES[ggml_type(dtype)]
+    return BLOCK_SIZES[_known(dtype)]
 
 
 def stored_bytes(dtype: str, shape: tuple[int, ...]) -> int:
@@ -45,7 +48,7 @@ class Tensor:
             raise WorkbenchError(f"the data of tensor {self.name} must be a flat, contiguous uint8 array")
         if not self.shape or min(self.shape) < 1:
             raise WorkbenchError(f"tensor {self.name} has the empty shape {self.shape}")
-        if self.dtype in gguf.GGMLQuantizationType.__members__:
+        if self.dtype in BLOCK_SIZES:
             expected = stored_bytes(self.dtype, self.shape)
             if self.nbytes != expected:
                 raise WorkbenchError(
@@ -58,10 +61,9 @@ class Tensor:
         array = np.array(values, dtype=np.float32, ndmin=1, order="C")
         stored_bytes(dtype, array.shape)
         try:
-            blocks = gguf.quantize(array, ggml_type(dtype))
+            data = quantize(array, dtype)
         except NotImplementedError:
             raise UnsupportedError(f"cannot quantise to {dtype}; take such tensors from a model") from None
-        data = blocks.reshape(-1).view(np.uint8)
         data.flags.writeable = False
         return cls(name, dtype, array.shape, data)
 
@@ -85,12 +87,8 @@ class Tensor:
         return replace(self, shape=shape)
 
     def dequantize(self) -> np.ndarray:
-        """The values as float32, decoded by the gguf package, which knows every supported type but Q8_K."""
-        if self.dtype == "Q8_K":
-            blocks = self.data.view([("scale", "<f4"), ("q", "i1", 256), ("sums", "<i2", 16)])
-            return (blocks["scale"].reshape(-1, 1) * blocks["q"]).reshape(self.shape)
-        values = gguf.dequantize(self.data.reshape(self.rows, -1), ggml_type(self.dtype))
-        return values.reshape(self.shape)
+        """The values as float32, decoded in NumPy."""
+        return dequantize(self.data.reshape(self.rows, -1), _known(self.dtype)).reshape(self.shape)
 
 
 class Blank(Tensor):

@@ -38,7 +38,8 @@ def write_gguf(
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     for tensor in tensors:
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, ggml_type(tensor.dtype))
+        number: Any = ggml_type(tensor.dtype)  # the package writes even one that its enum lacks
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, number)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

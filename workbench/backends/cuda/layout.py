@@ -23,6 +23,7 @@ BODY = {
     "IQ4_NL": range(2, 18), "IQ4_XS": range(8, 136), "MXFP4": range(1, 17),
     "IQ3_XXS": range(2, 98), "IQ3_S": range(2, 66), "IQ2_XXS": range(2, 66), "IQ2_XS": range(2, 66),
     "IQ2_S": range(2, 82), "IQ1_S": range(2, 50), "IQ1_M": range(48),
+    "NVFP4": range(4, 36), "Q2_0": range(2, 18), "Q1_0": range(2, 18),
 }  # fmt: skip
 
 

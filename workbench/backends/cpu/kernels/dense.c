@@ -1,4 +1,4 @@
-/* F32, F16 and BF16 weights times float32 activations. Weights are widened as they are loaded. */
+/* F32, F16, BF16 and F8_E4M3 weights times float32 activations. Weights are widened as they are loaded. */
 #include "linear.h"
 
 #define ROWS_AT_ONCE (REGISTERS / 8)
@@ -6,7 +6,7 @@
 
 /* One row at a time, so that memory is read as a single stream. */
 INLINE float dot_row(int format, const void *data, size_t start, const float *x, int columns) {
-    int size = format == F32 ? 4 : 2, i = 0;
+    int size = format == F32 ? 4 : format == F8_E4M3 ? 1 : 2, i = 0;
     vf sums[4] = {0};
     for (; i + 4 * LANES <= columns; i += 4 * LANES) {
         prefetch_ahead((const char *)data + (start + i) * size, 4 * LANES * size);
@@ -54,5 +54,6 @@ INLINE void dense(int format, const Tile *t) {
 void dense_tile(const Tile *t) {
     if (t->matrix->format == F32) dense(F32, t);
     else if (t->matrix->format == F16) dense(F16, t);
-    else dense(BF16, t);
+    else if (t->matrix->format == BF16) dense(BF16, t);
+    else dense(F8_E4M3, t);
 }

@@ -24,15 +24,37 @@ INLINE void decode_iq4_xs(const uint8_t *p, int groups, Span *w) {
     centre_signed(w);
 }
 
-/* MXFP4: a byte e for the scale 2^(e - 128), 16 bytes of nibbles. The values lie within 12 of zero. */
+#define FP4_CENTRE 12 /* the largest value */
+INLINE u32x8 raised_fp4_values(void) { return (u32x8)((u8x32)twice(FP4_VALUES) + FP4_CENTRE); }
+
+/* MXFP4: a byte e for the scale 2^(e - 128), 16 bytes of nibbles. */
 INLINE void decode_mxfp4(const uint8_t *p, int groups, Span *w) {
     uint64_t bytes = 0;
     FOR_GROUPS(g) bytes |= (uint64_t)p[17 * g] << 8 * g;
     i32x8 e = integer_bytes8(bytes), is_subnormal = COMPARE8(e, <, 2);
     i32x8 present = COMPARE8(((i32x8){0, 1, 2, 3, 4, 5, 6, 7}), <, groups);
     w->scale[0] = (f32x8)(((is_subnormal & (e + 1) << 21) | (~is_subnormal & (e - 1) << 23)) & present);
-    w->min[0] = w->scale[0] * 12;
-    FOR_GROUPS(g) w->q[g] = pick_bytes((u32x8)((u8x32)twice(FP4_VALUES) + 12), nibbles(p + 17 * g + 1));
+    w->min[0] = w->scale[0] * FP4_CENTRE;
+    FOR_GROUPS(g) w->q[g] = pick_bytes(raised_fp4_values(), nibbles(p + 17 * g + 1));
+}
+
+/* A span's E4M3 scales as f16, in NVFP4_UNIT. As in llama.cpp, the sign is ignored, and a NaN counts as zero. */
+#define NVFP4_UNIT (E4M3_AS_HALF / 2) /* the table's values are doubled */
+INLINE u16x16 nvfp4_scales(const uint8_t *p, int groups) {
+    u32x4 fours = {0};
+    FOR_PAIRS(i) fours[i] = LOAD(uint32_t, p + 36 * i);
+    u8x16 bytes = (u8x16)fours & 0x7F & (u8x16)((u8x16)fours != 0x7F);
+    return widened((const uint8_t *)&bytes) << 7;
+}
+
+/* NVFP4: four scales, then for each of them 8 bytes of nibbles with the values of MXFP4. */
+INLINE void decode_nvfp4(const uint8_t *p, int groups, Span *w) {
+    u16x16 scales = nvfp4_scales(p, groups);
+    UNROLL for (int half = 0; half < 2; half++) {
+        w->scale[half] = halves8(LOAD(u16x8, (uint16_t *)&scales + 8 * half)) * NVFP4_UNIT;
+        w->min[half] = w->scale[half] * FP4_CENTRE;
+    }
+    FOR_GROUPS(g) w->q[g] = pick_bytes(raised_fp4_values(), nibbles_by_eight(p + g / 2 * 36 + 4 + g % 2 * 16));
 }
 
 /* ---- Grids of sizes, with a sign for each weight ---- */
@@ -54,10 +76,15 @@ INLINE void set_scale(Span *w, int half, f32x8 unit, i32x8 factors, float centre
 
 /* Each byte holds 7 signs; the eighth makes the number of negative weights even. */
 INLINE u32x8 with_eighth_signs(u32x8 signs) {
+#ifdef HAVE_AVX2
+    const u32x8 parities = {0x00808000, 0x80000080, 0x80000080, 0x00808000, 0x00808000, 0x80000080, 0x80000080, 0x00808000};
+    return signs | pick_bytes(parities, (signs ^ signs >> 4) & BYTES(0x0F));
+#else
     u32x8 odd = signs ^ signs << 4;
     odd ^= odd << 2;
     odd ^= odd << 1;
     return signs | (odd & BYTES(0x80));
+#endif
 }
 
 /* The XXS formats have a word per group: four times 7 signs under a 4-bit factor. Returns the signs. */
@@ -84,9 +111,8 @@ INLINE u16x16 repeated(uint64_t numbers, int size, int count) {
 
 /* IQ3_XXS: f16 scale, 64 indices, 8 words of signs and factor. */
 INLINE void decode_iq3_xxs(const uint8_t *p, int groups, Span *w) {
-    u32x8 signs = unpack_xxs(LOAD(u32x8, p + 66), repeated_half(p) / 4, w);
-    KEEP_IN_MEMORY(signs);
-    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, EIGHT_POINTS(IQ3_XXS_GRID, p + 2 + 8 * g), ((uint32_t *)&signs)[g]);
+    Signs signs = signs_of(unpack_xxs(LOAD(u32x8, p + 66), repeated_half(p) / 4, w));
+    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, EIGHT_POINTS(IQ3_XXS_GRID, p + 2 + 8 * g), &signs, g);
 }
 
 /* IQ3_S: f16 scale, 64 indices, 8 bytes of their ninth bits, 32 of signs, 8 nibbles of factors. */
@@ -95,15 +121,15 @@ INLINE void decode_iq3_s(const uint8_t *p, int groups, Span *w) {
     u16x16 at[4];
     UNROLL for (int i = 0; i < 4; i++) at[i] = long_indices(p + 2 + 16 * i, LOAD(uint16_t, p + 66 + 2 * i) + (u16x16){0}, 1, 16);
     KEEP_IN_MEMORY(at);
-    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, EIGHT_POINTS(IQ3_S_GRID, (uint16_t *)at + 8 * g), LOAD(uint32_t, p + 74 + 4 * g));
+    Signs signs = signs_of(LOAD(u32x8, p + 74));
+    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, EIGHT_POINTS(IQ3_S_GRID, (uint16_t *)at + 8 * g), &signs, g);
 }
 
 /* IQ2_XXS: f16 scale, then for each group 4 indices and a word of signs and factor. */
 INLINE void decode_iq2_xxs(const uint8_t *p, int groups, Span *w) {
     u32x8 words = SHUFFLE8(LOAD(u32x8, p + 2), LOAD(u32x8, p + 34), 1, 3, 5, 7, 9, 11, 13, 15);
-    u32x8 signs = unpack_xxs(words, repeated_half(p) / 8, w);
-    KEEP_IN_MEMORY(signs);
-    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_XXS_GRID, p + 2 + 8 * g), ((uint32_t *)&signs)[g]);
+    Signs signs = signs_of(unpack_xxs(words, repeated_half(p) / 8, w));
+    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_XXS_GRID, p + 2 + 8 * g), &signs, g);
 }
 
 /* IQ2_XS: f16 scale, 32 times 7 signs over a 9-bit index, 16 nibbles of factors. */
@@ -116,10 +142,9 @@ INLINE void decode_iq2_xs(const uint8_t *p, int groups, Span *w) {
         at[half] = both & 511;
         fours[half] = pick_bytes((u32x8)(both >> 9), (u32x8){0x06040200, 0x0E0C0A08, 0, 0, 0x06040200, 0x0E0C0A08});
     }
-    u32x8 signs = with_eighth_signs(SHUFFLE8(fours[0], fours[1], 0, 1, 4, 5, 8, 9, 12, 13));
+    Signs signs = signs_of(with_eighth_signs(SHUFFLE8(fours[0], fours[1], 0, 1, 4, 5, 8, 9, 12, 13)));
     KEEP_IN_MEMORY(at);
-    KEEP_IN_MEMORY(signs);
-    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_XS_GRID, (uint16_t *)at + 4 * g), ((uint32_t *)&signs)[g]);
+    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_XS_GRID, (uint16_t *)at + 4 * g), &signs, g);
 }
 
 /* IQ2_S: f16 scale, 32 indices, 32 bytes of signs, 8 of the indices' top bit pairs, 16 nibbles of factors. */
@@ -130,7 +155,8 @@ INLINE void decode_iq2_s(const uint8_t *p, int groups, Span *w) {
         at[half] = long_indices(p + 2 + 16 * half, repeated(LOAD(uint64_t, p + 66 + 4 * half), 2, 8), 2, 8);
     }
     KEEP_IN_MEMORY(at);
-    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_S_GRID, (uint16_t *)at + 4 * g), LOAD(uint32_t, p + 34 + 4 * g));
+    Signs signs = signs_of(LOAD(u32x8, p + 34));
+    FOR_ALL_GROUPS(g) w->q[g] = around(GRID_CENTRE, FOUR_POINTS(IQ2_S_GRID, (uint16_t *)at + 4 * g), &signs, g);
 }
 
 /* ---- A grid of -1, 0 and 1, moved up or down by an eighth. The table holds 0, 8 and 16 eighths. ---- */

@@ -41,6 +41,14 @@ INLINE void pack(Codec codec, const Tile *t, int first, int columns, PanelSpan *
     }
 }
 
+/* A function for each format, as in matvec.c. */
+#define X(format, codec)                                                                                          \
+    static __attribute__((noinline)) void pack_##format(const Tile *t, int first, int columns, PanelSpan *panel) { \
+        pack(codec, t, first, columns, panel);                                                                    \
+    }
+QUANTISED_FORMATS(X)
+#undef X
+
 #define FOR_OUTPUTS UNROLL for (int n = 0; n < tokens; n++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
 
 /* Adds ROW_VECTORS * LANES rows from `row` times `tokens` tokens to `out`. A run shares one scale. */
@@ -88,7 +96,7 @@ void matmul_tile(const Tile *t, void *scratch) {
         int columns = min_int(PANEL_SPANS * SPAN, t->columns - first);
         Codec used = {0};
         switch (t->matrix->format) {
-#define X(format, codec) case format: used = codec, pack(codec, t, first, columns, scratch); break;
+#define X(format, codec) case format: used = codec, pack_##format(t, first, columns, scratch); break;
             QUANTISED_FORMATS(X)
 #undef X
         }

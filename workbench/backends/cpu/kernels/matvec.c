@@ -56,24 +56,61 @@ INLINE void add_span(Codec codec, const uint8_t *p, int groups, const Quantised 
 INLINE float total(Sum sum) { return sum8(sum); }
 #endif
 
+/* Calls `add` for each span of a row. */
+#define ADD_SPANS(add, codec, p, columns, x, sums) ({                                                 \
+    int whole_ = (columns) / SPAN, tail_ = (columns) % SPAN / GROUP;                                  \
+    for (int s_ = 0; s_ < whole_; s_++, p += codec.span_bytes) add(codec, p, SPAN_GROUPS, x + s_, sums); \
+    if (codec.is_small && tail_) add(codec, p, tail_, x + whole_, sums); })
+
+#ifdef HAVE_WIDE_DECODERS
+/* Two groups to a vector. All these formats have a min. */
+INLINE void add_wide_span(Codec codec, const uint8_t *p, int groups, const Quantised *x, vf sums[3]) {
+    const vi quarter = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};
+    Span w = {0};
+    prefetch_ahead(p, codec.span_bytes);
+    codec.decode(p, groups, &w);
+    vf scales = codec.is_split ? w.scales * LOAD(vf, x->scale16) : (vf)_mm512_castps256_ps512(w.scale[0] * x->scale);
+    FOR_PAIRS(i) {
+        vi run = quarter + 4 * i, dots = dot_as(0, (vi){0}, w.pairs[i], LOAD(vi, x->q + 2 * i));
+        sums[i % 2] += CONVERT(dots, vf) * _mm512_permutexvar_ps((__m512i)(codec.is_split ? run : run / 2), scales);
+    }
+    sums[2] += codec.is_split ? w.mins * LOAD(vf, x->sum16) : (vf)_mm512_zextps256_ps512(w.min[0] * x->sum);
+}
+#endif
+
+INLINE float dot_spans(Codec codec, const uint8_t *p, int columns, const Quantised *x) {
+#ifdef HAVE_WIDE_DECODERS
+    if (codec.is_wide) {
+        vf sums[3] = {0};
+        ADD_SPANS(add_wide_span, codec, p, columns, x, sums);
+        return vsum(sums[0] + sums[1] - sums[2]);
+    }
+#endif
+    Sum sums[3] = {0};
+    ADD_SPANS(add_span, codec, p, columns, x, sums);
+    return total(sums[0] + sums[1] - sums[2]);
+}
+
 INLINE void matvec(Codec codec, const Tile *t) {
     size_t stride = row_bytes(codec, t->columns);
-    int whole = t->columns / SPAN, tail = t->columns % SPAN / GROUP;
+    int columns = t->columns;
     for (int token = 0; token < t->tokens; token++) {
         const Quantised *x = t->x[token];
         for (int row = 0; row < t->rows; row++) {
             const uint8_t *p = (const uint8_t *)t->matrix->data + (t->first_row + row) * stride;
-            Sum sums[3] = {0};
-            for (int s = 0; s < whole; s++, p += codec.span_bytes) add_span(codec, p, SPAN_GROUPS, x + s, sums);
-            if (codec.is_small && tail) add_span(codec, p, tail, x + whole, sums);
-            t->out[token * TILE_ROWS + row] = total(sums[0] + sums[1] - sums[2]);
+            t->out[token * TILE_ROWS + row] = dot_spans(codec, p, columns, x);
         }
     }
 }
 
+/* A function for each format: all of them in one would take several times as long to compile. */
+#define X(format, codec) static __attribute__((noinline)) void matvec_##format(const Tile *t) { matvec(codec, t); }
+QUANTISED_FORMATS(X)
+#undef X
+
 void matvec_tile(const Tile *t) {
     switch (t->matrix->format) {
-#define X(format, codec) case format: matvec(codec, t); break;
+#define X(format, codec) case format: matvec_##format(t); break;
         QUANTISED_FORMATS(X)
 #undef X
     }

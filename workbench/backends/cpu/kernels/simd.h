@@ -93,6 +93,8 @@ INLINE vf sum_each16(const vf x[16]) {
 
 /* ---- Conversions ---- */
 
+VECTOR(vb, int8_t, LANES);
+
 INLINE f32x8 halves8(u16x8 h) {
 #ifdef HAVE_AVX2
     return _mm256_cvtph_ps((__m128i)h);
@@ -125,6 +127,25 @@ INLINE vf brain_floats(vh h) {
     return (vf)vshll_n_u16(h, 16);
 #else
     return (vf)(CONVERT(h, u32x8) << 16);
+#endif
+}
+
+/* LANES E4M3 numbers as the f16 numbers that are E4M3_AS_HALF times smaller, which have the same low bits.
+ * All ones after the sign is NaN: only that carries into the top bit of the exponent. */
+#define E4M3_AS_HALF 256.0f
+#define E4M3_TO_HALVES(signed_words) ({                  \
+    __typeof__(signed_words) bits_ = (signed_words) << 7; \
+    bits_ ^ ((bits_ + 0x80) & 0x4000); })
+
+INLINE vh e4m3_as_halves(vb bytes) {
+#if defined(HAVE_AVX512)
+    return E4M3_TO_HALVES((vh)_mm256_cvtepi8_epi16((__m128i)bytes));
+#elif defined(HAVE_AVX2)
+    return E4M3_TO_HALVES((vh)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)bytes)));
+#elif defined(HAVE_NEON)
+    return E4M3_TO_HALVES((vh)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32((uint32_t)bytes))));
+#else
+    return E4M3_TO_HALVES(CONVERT(bytes, vh));
 #endif
 }
 
@@ -200,6 +221,7 @@ INLINE void store_bytes(int8_t *out, vi x) {
 
 INLINE vf load_floats(const float *p, int count) { return LOAD_SOME(vf, p, count); }
 INLINE vh load_words(const uint16_t *p, int count) { return LOAD_SOME(vh, p, count); }
+INLINE vb load_bytes(const int8_t *p, int count) { return LOAD_SOME(vb, p, count); }
 
 INLINE void store_floats(float *p, vf x, int count) {
     if (__builtin_expect(count >= LANES, 1)) STORE(p, x);

@@ -10,6 +10,9 @@
 #define LANEWISE static __attribute__((noinline, unused))
 #endif
 
+VECTOR(u8x16, uint8_t, 16);
+VECTOR(u32x4, uint32_t, 16);
+
 /* 16 bytes in each half of a vector. */
 INLINE u32x8 twice(const void *p) {
 #ifdef HAVE_AVX2
@@ -30,6 +33,17 @@ INLINE u32x8 nibbles(const uint8_t *p) {
     return JOIN(u32x8, vld1q_u8(p) & 0x0F, vld1q_u8(p) >> 4);
 #else
     return twice(p) >> (u32x8){0, 0, 0, 0, 4, 4, 4, 4} & BYTES(0x0F);
+#endif
+}
+
+/* The low nibbles of 8 bytes, their high nibbles, and the same of the next 8. */
+LANEWISE u32x8 nibbles_by_eight(const uint8_t *p) {
+#ifdef HAVE_NEON
+    uint64x2_t low = (uint64x2_t)(vld1q_u8(p) & 0x0F), high = (uint64x2_t)(vld1q_u8(p) >> 4);
+    return JOIN(u32x8, vzip1q_u64(low, high), vzip2q_u64(low, high));
+#else
+    u32x8 both = twice(p);
+    return SHUFFLE8(both, both, 0, 1, 0, 1, 6, 7, 6, 7) >> (u32x8){0, 0, 4, 4, 0, 0, 4, 4} & BYTES(0x0F);
 #endif
 }
 
@@ -103,10 +117,49 @@ LANEWISE u32x8 pick_bytes(u32x8 table, u32x8 indices) {
 #endif
 }
 
+/* Byte i is bit i. */
+LANEWISE u32x8 bits_as_bytes(uint32_t bits) {
+#if defined(HAVE_AVX512)
+    return (u32x8)_mm256_maskz_set1_epi8(bits, 1);
+#elif defined(HAVE_AVX2)
+    u32x8 spread = pick_bytes(bits + (u32x8){0}, (u32x8){0, 0, 1, 1, 2, 2, 3, 3} * BYTES(1));
+    return (u32x8)_mm256_min_epu8((__m256i)spread & _mm256_set1_epi64x(0x8040201008040201), _mm256_set1_epi8(1));
+#elif defined(HAVE_NEON)
+    return JOIN(u32x8, bit_mask(bits, 0) & 1, bit_mask(bits, 1) & 1);
+#else
+    return fifth_bits(bits) >> 4;
+#endif
+}
+
+/* Byte i is the i-th bit pair of 8 bytes. */
+LANEWISE u32x8 pairs_as_bytes(const uint8_t *p) {
+#if defined(HAVE_AVX2)
+    /* Each lane takes one pair from each of four bytes; transposing puts them in order. */
+    u32x8 both = (u32x8)(LOAD(uint64_t, p) + (u64x4){0});
+    u32x8 planes = SHUFFLE8(both, both, 0, 0, 0, 0, 5, 5, 5, 5) >> (u32x8){0, 2, 4, 6, 0, 2, 4, 6} & BYTES(3);
+    return pick_bytes(planes, (u32x8){0, 1, 2, 3, 0, 1, 2, 3} * BYTES(1) + 0x0C080400);
+#elif defined(HAVE_NEON)
+    const int8x16_t shifts = {0, -2, -4, -6, 0, -2, -4, -6, 0, -2, -4, -6, 0, -2, -4, -6};
+    const uint8x16_t source = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};
+    uint8x16_t both = (uint8x16_t)vdupq_n_u64(LOAD(uint64_t, p));
+    return JOIN(u32x8, vshlq_u8(vqtbl1q_u8(both, source), shifts) & 3, vshlq_u8(vqtbl1q_u8(both, source + 4), shifts) & 3);
+#else
+    u32x8 lanes = CONVERT(LOAD(u8x8, p), u32x8);
+    lanes |= lanes << 12;
+    return (lanes | lanes << 6) & BYTES(3);
+#endif
+}
+
 /* Four entries of 8 bytes, and eight of 4. Broadcasts and blends keep off the shuffle port, and unlike
- * gather instructions are fast on every CPU. */
+ * gather instructions are fast on every CPU. AVX2's blend reaches only 16 of AVX-512's 32 registers, and GCC
+ * would surround it with moves, so masks take its place there. */
 LANEWISE u32x8 four_entries(const unsigned long long *table, int a, int b, int c, int d) {
-#ifdef HAVE_AVX2
+#if defined(HAVE_AVX2) && defined(__AVX512VL__)
+    __m256i entries = _mm256_set1_epi64x(table[a]);
+    entries = _mm256_mask_broadcastq_epi64(entries, 2, _mm_loadu_si64(table + b));
+    entries = _mm256_mask_broadcastq_epi64(entries, 4, _mm_loadu_si64(table + c));
+    return (u32x8)_mm256_mask_broadcastq_epi64(entries, 8, _mm_loadu_si64(table + d));
+#elif defined(HAVE_AVX2)
     __m256i low = _mm256_blend_epi32(_mm256_set1_epi64x(table[a]), _mm256_set1_epi64x(table[b]), 0x0C);
     __m256i high = _mm256_blend_epi32(_mm256_set1_epi64x(table[c]), _mm256_set1_epi64x(table[d]), 0xC0);
     return (u32x8)_mm256_blend_epi32(low, high, 0xF0);
@@ -118,7 +171,12 @@ LANEWISE u32x8 four_entries(const unsigned long long *table, int a, int b, int c
 }
 
 LANEWISE u32x8 eight_entries(const unsigned int *table, const int at[8]) {
-#ifdef HAVE_AVX2
+#if defined(HAVE_AVX2) && defined(__AVX512VL__)
+    __m256i fours[2];
+    UNROLL for (int i = 0; i < 8; i++)
+        fours[i / 4] = i % 4 ? _mm256_mask_set1_epi32(fours[i / 4], 0x11 << i % 4, table[at[i]]) : _mm256_set1_epi32(table[at[i]]);
+    return (u32x8)_mm256_mask_blend_epi64(0xC, fours[0], fours[1]);
+#elif defined(HAVE_AVX2)
     __m256i pairs[4];
     UNROLL for (int i = 0; i < 4; i++)
         pairs[i] = _mm256_blend_epi32(_mm256_set1_epi32(table[at[2 * i]]), _mm256_set1_epi32(table[at[2 * i + 1]]), 0xAA);
@@ -134,19 +192,42 @@ LANEWISE u32x8 eight_entries(const unsigned int *table, const int at[8]) {
 #endif
 }
 
-/* Byte i is `centre` minus that of `sizes` where bit i of `signs` is set, and plus it elsewhere. */
-LANEWISE u32x8 around(uint8_t centre, u32x8 sizes, uint32_t signs) {
+/* A bit for each of 8 times 32 weights, in the form that `around` takes fastest. */
+typedef struct {
+    u32x8 bits[2];
+} Signs;
+
+INLINE Signs signs_of(u32x8 bits) {
+#if defined(HAVE_AVX2) && !defined(HAVE_AVX512)
+    /* Each half gets the bytes for that half of every group. A byte becomes 16 bits: its even bits, moved up by one,
+     * under its odd bits. The lowest bit of both is set, so that no shift in `around` leaves a zero. */
+    u32x8 sorted = pick_bytes(bits, (u32x8){0x05040100, 0x0D0C0908, 0x07060302, 0x0F0E0B0A, 0x05040100, 0x0D0C0908, 0x07060302, 0x0F0E0B0A});
+    sorted = SHUFFLE8(sorted, sorted, 0, 1, 4, 5, 2, 3, 6, 7);
+    __m256i even = (__m256i)(sorted << 1 | BYTES(1)), odd = (__m256i)(sorted | BYTES(1));
+    return (Signs){{(u32x8)_mm256_unpacklo_epi8(even, odd), (u32x8)_mm256_unpackhi_epi8(even, odd)}};
+#else
+    return (Signs){{bits}};
+#endif
+}
+
+/* Byte i is `centre` minus that of `sizes` where the group's i-th sign is set, and plus it elsewhere. */
+LANEWISE u32x8 around(uint8_t centre, u32x8 sizes, Signs *signs, int group) {
+#if defined(HAVE_AVX2) && !defined(HAVE_AVX512)
+    /* Multiplying shifts each weight's sign to the top of its byte. */
+    u32x8 spread = pick_bytes(signs->bits[group / 4], (u32x8){0, 0, 2, 2, 0, 0, 2, 2} * BYTES(1) + (0x01000100 + BYTES(group % 4 * 4)));
+    __m256i on_top = _mm256_mullo_epi16((__m256i)spread, _mm256_set1_epi64x(0x0001000400100040));
+    return (u32x8)((u8x32)_mm256_sign_epi8((__m256i)sizes, on_top) + centre);
+#else
+    if (group == 0) KEEP_IN_MEMORY(signs->bits[0]);
+    uint32_t bits = ((uint32_t *)signs->bits)[group];
 #if defined(HAVE_AVX512)
-    return (u32x8)_mm256_mask_sub_epi8((__m256i)((u8x32)sizes + centre), signs, _mm256_set1_epi8(centre), (__m256i)sizes);
-#elif defined(HAVE_AVX2)
-    u8x32 spread = (u8x32)pick_bytes(signs + (u32x8){0}, (u32x8){0, 0, 1, 1, 2, 2, 3, 3} * BYTES(1));
-    u8x32 own = (u8x32)(0x8040201008040201 + (u64x4){0}), negative = (u8x32)((spread & own) == own);
-    return (u32x8)(((u8x32)sizes ^ negative) - negative + centre);
+    return (u32x8)_mm256_mask_sub_epi8((__m256i)((u8x32)sizes + centre), bits, _mm256_set1_epi8(centre), (__m256i)sizes);
 #elif defined(HAVE_NEON)
-    u8x32 negative = JOIN(u8x32, bit_mask(signs, 0), bit_mask(signs, 1));
+    u8x32 negative = JOIN(u8x32, bit_mask(bits, 0), bit_mask(bits, 1));
     return (u32x8)(((u8x32)sizes ^ negative) - negative + centre);
 #else
-    u32x8 ones = fifth_bits(signs) >> 4;
+    u32x8 ones = bits_as_bytes(bits);
     return BYTES(centre) + sizes - 2 * (sizes & ((ones << 8) - ones));
+#endif
 #endif
 }

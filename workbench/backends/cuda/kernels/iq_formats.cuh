@@ -63,6 +63,27 @@ template <> struct Codec<MXFP4> : Blocks<32, 16, 1, 1> {
     }
 };
 
+// An unsigned E4M3 number, halved because the table's values are doubled. As in llama.cpp, NaN counts as zero.
+DEVICE float nvfp4_scale(u32 byte) { return byte == 0x7F ? 0 : from_half((byte & 0x7F) << 7) * 128; }
+
+// Body: 8 bytes of nibbles for each 16 weights, low ones first. Side: an E4M3 scale for each 16.
+template <> struct Codec<NVFP4> : Blocks<64, 32, 4, 1> {
+    static constexpr bool SIGNED = true, SPLIT = true;
+    struct Raw {
+        uint4 q;
+        u32 scales;
+    };
+    static DEVICE Raw load(Row row, int unit) { return {load16(row.body + 16 * unit), load2(row.side + 2 * unit)}; }
+    static DEVICE Group decode(const Raw &raw, int, int) {
+        Group picked = pick_values(FP4_VALUES, raw.q, 0), g = scaled(nvfp4_scale(raw.scales & 0xFF), nvfp4_scale(raw.scales >> 8));
+        UNROLL for (int i = 0; i < 8; i++) {
+            int run = i / 4, is_high = i / 2 % 2;
+            g.q[i] = picked.q[4 * is_high + 2 * run + i % 2];
+        }
+        return g;
+    }
+};
+
 // ---- Grids of sizes, with a sign for each weight ----
 
 // A unit is a quarter of a block.
@@ -77,9 +98,12 @@ DEVICE u32 byte_of(u32 bytes, int i) { return bytes >> 8 * i & 0xFF; }
 // The factors of these formats are odd: n stands for 2n + 1 units.
 DEVICE float odd_times(float unit, u32 n) { return unit * (2 * n + 1); }
 
+// Byte i is bit i of `bits`.
+DEVICE u32 bits_as_bytes(u32 bits) { return (bits & 15) * 0x00204081 & BYTES(1); }
+
 // Negates byte i where bit i of `signs` is set. No size is zero, so nothing carries into the next byte.
 DEVICE u32 with_signs(u32 sizes, u32 signs) {
-    u32 ones = (signs & 15) * 0x00204081 & BYTES(1);
+    u32 ones = bits_as_bytes(signs);
     return (sizes ^ ones * 0xFF) + ones;
 }
 
