@@ -31,7 +31,14 @@ def test_a_text_is_recorded_and_its_trace_gives_the_same_table(experts):
         decoder.prefill(decoder.model.tokenizer.encode(TEXT)[:20])
     assert np.array_equal(wb.ExpertTrace.load("t").experts, trace.experts)
     _, title, header, row = recorded.stdout.splitlines()
-    assert title.startswith("Simulated") and header.split()[2:] == ["fixed", "lru", "decay", "llama.cpp", "optimum"]
+    assert title.startswith("Simulated") and header.split()[2:] == [
+        "fixed",
+        "lru",
+        "decay",
+        "llama.cpp",
+        "workbench",
+        "optimum",
+    ]
     expected = [50, 12, *trace.hit_rates(0.5, warm_up=5)["simulated_hit_pct"]]
     assert list(map(float, row.split())) == pytest.approx(expected, abs=0.05)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..backends import get_backend
+from ..backends.pinning import PINNED_SHARE_OF_RAM
 from ..common.device_names import CPU
 from ..common.engines import LLAMA_CPP
 from ..common.topology import ram_bytes
@@ -20,7 +21,6 @@ from .trial import Effort, Trial
 
 _LOAD_FLAG = re.compile(r"(?<!\S)(-lm|--load[-_]mode|--mmap|-mmp)(?![\w-])")
 _PINNED_NOTE = "it ran with pinned weights, its faster mode; for its default, add -lm mmap to the placement"
-_PINNED_SHARE_OF_RAM = 0.7  # pinned memory cannot be paged out, so the rest is left to the system
 
 
 def placement_to_run(case: Case, gpu: str | None) -> Placement:
@@ -49,7 +49,7 @@ def _load_mode(case: Case) -> str:
             if (rule.device if rule else placement.layer_device(int(block[1]), blocks)) == CPU:
                 on_cpu += tensor.nbytes
     is_sent = placement.offload_batch is not None or placement.moe_cache_mib > 0
-    return "none" if is_sent and 0 < on_cpu <= _PINNED_SHARE_OF_RAM * ram_bytes() else "mmap"
+    return "none" if is_sent and 0 < on_cpu <= PINNED_SHARE_OF_RAM * ram_bytes() else "mmap"
 
 
 def build_digest(executable: str) -> str:

@@ -57,6 +57,7 @@ def bench(
         Path | None, Option(metavar="DIR", help="Where to save, or resume. By default under data/runs.")
     ] = None,
     text: Annotated[Path | None, Option(metavar="FILE", help="Your own text, to run in place of ours.")] = None,
+    experts: Annotated[Path | None, Option(metavar="TRACE", help="Routing to replay in place of the model's.")] = None,
 ) -> None:
     """Measure tokens/s, time per op, transfers and VRAM for each placement."""
     from ..benchmark.journal import dated_name
@@ -68,7 +69,7 @@ def bench(
     results = wb.bench(
         model or None, placement or None, context=context, vram=o.sizes(vram), repeats=repeats, mode=mode,
         time_limit=time_limit, depth_fill=depth_fill, cold=cold, llama_bench=llama_bench, out=folder,
-        text=read_text_file(text) if text else None, **sweeps,
+        text=read_text_file(text) if text else None, experts=experts, **sweeps,
     )  # fmt: skip
     print("\n\n".join(sections(results)), flush=True)
     for failure in results.failures:

@@ -38,6 +38,8 @@ def sections(results: Results) -> Iterator[str]:
         else:
             vram = results.vram().query("vram_peak_bytes > 0").set_index(["case", "phase"])
         vram = vram.drop(columns=["run_id", "state_bytes"])
+        if not vram["expert_cache_bytes"].any():
+            vram = vram.drop(columns="expert_cache_bytes")
         vram = vram.astype(float).div(2**20).rename(columns=lambda name: name.removesuffix("_bytes"))
         yield _titled("VRAM, MiB", vram.reset_index())
     if len(on_cpu := results.fallbacks().query("cpu_fallbacks > 0 and role != 'embedding'")):

@@ -87,7 +87,8 @@ def vram(table: pd.DataFrame, phase: str | None = None, ax: Axes | None = None) 
     ax = bar_axes(ax, table["case"] + " on " + table["device"] if "device" in table else table["case"])
     kinds = {
         "weight": ("weights", COLOURS["GPU"]), "kv": ("KV cache", "#A5D193"), "state": ("state", "#2E6B1E"),
-        "scratch": ("scratch", "#D9C85A"), "runtime": ("CUDA runtime", COLOURS["overhead"]),
+        "expert_cache": ("expert cache", "#7FC4B0"), "scratch": ("scratch", "#D9C85A"),
+        "runtime": ("CUDA runtime", COLOURS["overhead"]),
     }  # fmt: skip
     stack(ax, {name: (table[f"{kind}_bytes"] / _MIB, colour) for kind, (name, colour) in kinds.items()})
     return finish(ax, f"VRAM in {phase}", "MiB")

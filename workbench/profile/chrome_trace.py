@@ -12,7 +12,7 @@ _DETAILS = ("step", "layer", "role", "tensor", "dtype", "kind", "bytes", "source
 
 
 def track_title(track: str) -> str:
-    return {"host": "Host", "cpu": "CPU", "copy": "Copies"}.get(track, f"GPU ({track})")
+    return {"host": "Host", "cpu": "CPU", "copy": "Copies", "admission": "Admissions"}.get(track, f"GPU ({track})")
 
 
 def write_chrome_trace(records: pd.DataFrame, path: Path) -> Path:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..common.device_names import CPU
 from ..errors import WorkbenchError
-from .labels import WAIT_FOR_CPU, Label
+from .labels import ADMITTED_EXPERT, WAIT_FOR_CPU, Label
 from .profile import Profile, Run
 
 # Who is charged for a moment that several records cover. Other categories only enclose.
@@ -80,7 +80,9 @@ def _device_records(profile: Profile) -> pd.DataFrame:
         start=stamps[0::2],
         end=stamps[1::2],
         layer=frame["layer"].astype(float),
-        track=frame["device"].where(frame["category"] == "op", "copy"),
+        track=frame["device"]
+        .where(frame["category"] == "op", "copy")
+        .mask(frame["kind"] == ADMITTED_EXPERT, "admission"),
         bytes=frame["bytes"] + position * frame["bytes_per_position"],
         flops=frame["flops"] + position * frame["flops_per_position"],
     )
