@@ -30,6 +30,13 @@ LEFT_OUT = [
     r"test_experts\w*\[neon-dot-(?!Q4_K).*-600",
     # These families have no op that the others lack.
     r"test_reference_models\[(llama3-rope|qwen3|mixtral|qwen35|qwen35moe|gemma3|mistral3|phi3)-neon-dot",
+    # The number of heads selects no vector code, and these two families differ from others only in single ops.
+    r"test_attention\[(avx2|portable)-35-",
+    r"test_reference_models_with_a_gpu\[stand-in-(llama3-rope|mixtral)-(-|gpu-f32|attention)",
+    # Its Q4_K_M has matrices of Q8_0 too.
+    r"test_smollm2_from_llama_quantize\w*\[cpu-Q8_0\]",
+    # These take the code of sm_61 or of sm_120.
+    r"test_kernels_compile\[(rows-sm_75|rows-sm_90|attention-sm_90)\]",
 ]
 # The `backend` without dot products differs from the other Arm build in that alone.
 PLAIN_NEON = r"test_linear\[neon-(Q8_.|Q4_K|Q5_0|Q6_K|IQ4_XS|IQ3_XXS)\]"

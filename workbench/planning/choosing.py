@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -20,11 +21,13 @@ from ..llamacpp.export import environment, shell_line
 from ..model import Model
 from ..model.outline import Outline
 from ..placement import Placement
+from ..program import Program
 from ..sources import Source
 from ..sources.outline import outline, repository_outlines
 from .budgets import Memory, listed_budgets, settle_budget
 from .candidates import Problem
 from .planner import MachineSource, parse_kv_type, resolve_machine
+from .programs import program_to_plan
 from .search import Search
 from .workload import BOTH, Workload, check_engine, warn_beyond_training
 
@@ -71,12 +74,12 @@ def choose(
         )
     for model in loaded:
         warn_beyond_training(model, work.context)
-    rows = []
+    rows, program_of = [], lru_cache(1)(program_to_plan)  # a model's plans share their schedules
     with progress_bar(len(loaded) * len(settled), progress) as advance:
         for model, (machine, budget) in product(loaded, settled):
             advance(f"Planning {model.name}", 0)
             problem = Problem(model, machine, work, engine, base)
-            rows.append(_pair_columns(problem, budget.total_vram) | _best_plan(problem, budget))
+            rows.append(_pair_columns(problem, budget.total_vram) | _best_plan(problem, budget, program_of))
             advance(f"Planning {model.name}", 1)
     counts = dict.fromkeys(["predicted_vram_bytes", "predicted_ram_bytes"], "Int64")
     texts = dict.fromkeys(["predicted_bottleneck", "flags", "rests_on", "reason", "assumed"], "")
@@ -119,9 +122,9 @@ def _pair_columns(problem: Problem, vram: int) -> dict[str, Any]:
     }
 
 
-def _best_plan(problem: Problem, budget: Memory) -> dict[str, Any]:
+def _best_plan(problem: Problem, budget: Memory, program_of: Callable[[Model], Program]) -> dict[str, Any]:
     try:
-        search = Search(problem)
+        search = Search(problem, program_of(problem.model))
     except (UnsupportedError, ModelError) as error:
         return {"status": "unsupported", "reason": str(error)}
     found = search.solved(budget)

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 
 import pandas as pd
 
@@ -64,7 +64,7 @@ def footprint(
         messages.append("; ".join([f"sized for llama.cpp, as it cannot be run here ({program.refusal})", *unknown]))
     for message in [*messages, *setup.assumptions]:
         warnings.warn(printable(message), WorkbenchWarning, stacklevel=2)
-    table = pd.DataFrame(map(asdict, setup.buffers(profile)), columns=[field.name for field in fields(Buffer)])
+    table = pd.DataFrame(map(vars, setup.buffers(profile)), columns=[field.name for field in fields(Buffer)])
     table = table.astype({"layer": "Int64", "bytes": "int64"})
     table.attrs.update(
         unknown=[*unknown, *setup.assumptions],

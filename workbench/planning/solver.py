@@ -163,6 +163,8 @@ class _Paths(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["_Paths"]) -> "_Paths":
+        if len(parts) == 1:
+            return parts[0]
         return cls(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
@@ -202,13 +204,16 @@ class Frontier:
     def _unbeaten(self, paths: _Paths, roomy: int) -> np.ndarray:
         """Return the indices of the paths worth keeping. Up to `roomy` bytes, all that is to come will still fit."""
         nbytes, times = paths.nbytes, paths.times
-        order = np.argsort(nbytes, kind="stable")  # merges the sorted runs
-        order = order[: np.searchsorted(nbytes[order], self.most, "right")]
+        order = nbytes.argsort(kind="stable")  # merges the sorted runs
+        order = order[: np.count_nonzero(nbytes <= self.most)]
         if self._window is None:
             order = order[_record_lows(times[order])]
-            order = order[np.diff(nbytes[order], append=-1) != 0]  # the fastest of each size
-            fastest_of_the_roomy = max(np.searchsorted(nbytes[order], roomy, "right") - 1, 0)
-            return order[fastest_of_the_roomy:]
+            sizes = nbytes[order]
+            is_kept = np.ones(len(order), bool)
+            is_kept[:-1] = sizes[:-1] != sizes[1:]  # the fastest of each size
+            fastest_of_the_roomy = max(sizes.searchsorted(roomy, "right") - 1, 0)
+            is_kept[:fastest_of_the_roomy] = False
+            return order[is_kept]
         # Within a window's width, a path goes only if faster ones lie on both sides: one of them serves for it.
         order = order[nbytes[order] >= roomy - self._window]
         order = order[np.lexsort((times[order], nbytes[order]))]
