@@ -6,7 +6,8 @@ import importlib.metadata
 import numpy as np
 import pytest
 
-from workbench.backends.cuda import sources
+from workbench.backends.args import C
+from workbench.backends.cuda import launches, sources
 from workbench.backends.cuda.exchange_launches import EXCHANGE_KERNELS
 from workbench.backends.cuda.layout import pieces
 from workbench.opset.limits import WEIGHT_TYPES
@@ -15,18 +16,20 @@ from ..stand_in import in_file_order
 from ..support import random_tensor
 
 ARCHS = ["sm_61", "sm_75", "sm_90", "sm_120"]
-FIXED = [value for value in vars(sources).values() if isinstance(value, sources.KernelSpec)]
+FIXED = [value for value in (vars(sources) | vars(launches)).values() if isinstance(value, sources.KernelSpec)]
+PLAIN = [plain.spec(kernel, 21) for kernel, plain in launches.PLAIN.items()]
+INDEXER = [sources.indexer(stage, (96, C.CACHE_Q8_0)) for stage in ("store", "score")]
 FAMILIES = {
     "exchange": list(EXCHANGE_KERNELS.values()),
-    "rows": FIXED + [sources.gather(dtype) for dtype in WEIGHT_TYPES] + [sources.delta_rule(21)],
+    "rows": FIXED + PLAIN + INDEXER + [sources.gather(dtype) for dtype in WEIGHT_TYPES],
     "attention": [
-        sources.attention(stage, keys, values, rows[stage == "prefill"], latent=keys[0] == 576)
+        sources.attention(stage, keys, values, rows[stage == "prefill"], latent=keys[0] == 576, sparse=keys[0] == 22)
         for stage in ("prepare", "prefill", "decode")
         for keys, values, rows in [
-            ((128, False), (128, False), (4, 16)),
-            ((22, False), (22, False), (1, 16)),
-            ((96, True), (256, True), (8, 16)),
-            ((576, True), (512, True), (8, 8)),
+            ((128, C.CACHE_F16), (128, C.CACHE_F16), (4, 16)),
+            ((22, C.CACHE_F16), (22, C.CACHE_BF16), (1, 16)),
+            ((96, C.CACHE_Q4_0), (256, C.CACHE_Q8_0), (8, 16)),
+            ((576, C.CACHE_Q8_0), (512, C.CACHE_Q8_0), (8, 8)),
         ]
     ],
     **{

@@ -94,3 +94,17 @@ def test_an_interrupted_call_does_not_leave_a_wrong_state_in_use(monkeypatch):
 def test_a_bench_at_depth_repeats_from_the_same_state(stand_in, name):
     runs = quick_bench(DATA / f"{name}.gguf", ["cpu", "experts-cpu"], prompt=0, depth=40).runs
     assert list(runs["status"]) == ["ok", "ok"] and runs["logits_nmse"].max() <= 1e-8
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("bf16", 1e-4), ("q4_0", 2e-2)])
+def test_small_caches_run_and_convert(gpu, kind, limit):
+    """q4_0 rounds each number by up to a sixteenth of the largest beside it, which is an NMSE of about 1e-2."""
+    model, tokens, types = "random:tiny:F16", np.arange(100, 140), f"-ctk {kind} -ctv {kind}"
+    with wb.Decoder(model, "cpu", context=48) as plain, wb.Decoder(model, f"-ngl 3 {types}", context=48) as small:
+        assert 0 < nmse(small.prefill(tokens), plain.prefill(tokens)) <= limit
+        taken, expected = plain.snapshot(), plain.step(1)
+        plain.restore(small.snapshot())
+        small.restore(taken)
+        assert 0 < nmse([plain.step(1), small.step(1)], [expected] * 2) <= limit
+        small.fill_random(20)
+        assert np.isfinite(small.step(1)).all()

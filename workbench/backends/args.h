@@ -8,11 +8,37 @@
 
 #include "op_limits.h"
 
+#ifdef __CUDACC_RTC__
+typedef long long int64_t;
+#else
+#include <stdint.h>
+#endif
+
 typedef enum { MAP_COPY, MAP_SILU, MAP_SWIGLU, MAP_MUL, MAP_ADD, MAP_GEGLU, MAP_CLAMPEDSWIGLU, MAP_SIGMOIDGATE,
-               MAP_SOFTCAP } MapFunction;
-typedef enum { KERNEL_GATHER, KERNEL_LINEAR, KERNEL_NORM, KERNEL_ROPE, KERNEL_MAP,
-               KERNEL_ATTENTION, KERNEL_READ, KERNEL_ROUTE, KERNEL_COMBINE, KERNEL_OTHER, KERNEL_SPLICE,
-               KERNEL_CONVOLUTION, KERNEL_DELTA_RULE } Kernel;
+               MAP_SOFTCAP, MAP_SQUAREDRELU, MAP_SCALEDSILU } MapFunction;
+typedef enum { CACHE_F16, CACHE_BF16, CACHE_Q8_0, CACHE_Q4_0 } CacheType;
+
+/* Every kernel: its name, its function in both back ends, and its arguments. From this follow the numbers KERNEL_NAME,
+ * the CPU pool's declarations and dispatch, and the entry points on a GPU. */
+#define KERNELS(X)                                        \
+    X(GATHER, gather, GatherArgs)                         \
+    X(LINEAR, linear, LinearArgs)                         \
+    X(NORM, rms_norm, RowArgs)                            \
+    X(ROPE, rope, RopeArgs)                               \
+    X(MAP, map, MapArgs)                                  \
+    X(ATTENTION, attention, AttentionArgs)                \
+    X(READ, read_memory, ReadArgs)                        \
+    X(ROUTE, route, RouteArgs)                            \
+    X(COMBINE, combine, CombineArgs)                      \
+    X(OTHER, run_other, OtherArgs)                        \
+    X(SPLICE, splice, SpliceArgs)                         \
+    X(CONVOLUTION, convolution, ConvolutionArgs)          \
+    X(DELTA_RULE, delta_rule, DeltaRuleArgs)              \
+    X(SELECTIVE_SCAN, selective_scan, SelectiveScanArgs)  \
+    X(MIX_STREAMS, mix_streams, MixStreamsArgs)           \
+    X(TO_STREAMS, to_streams, ToStreamsArgs)              \
+    X(NGRAMS, ngrams, NgramArgs)                          \
+    X(INDEXER, indexer, IndexerArgs)
 
 typedef struct {
     const void *table;
@@ -23,6 +49,20 @@ typedef struct {
     int columns;
     int tokens;
 } GatherArgs;
+
+/* The op NgramEmbed has the formula. `rows.ids` lies in the workspace, and is written first. */
+typedef struct {
+    GatherArgs rows;
+    const int *ids;
+    float *state; /* [length - 1]; not read at position 0 */
+    int64_t multipliers[MAX_NGRAM];
+    int offsets[MAX_NGRAM_HEADS];
+    int sizes[MAX_NGRAM_HEADS];
+    int tokens;
+    int length; /* of the longest n-gram */
+    int heads;
+    int boundary;
+} NgramArgs;
 
 typedef struct {
     const void *data;
@@ -117,6 +157,7 @@ typedef struct {
     int rows;
     int size;
     float epsilon;
+    int groups; /* rows after which the weights repeat */
 } RowArgs;
 
 /* What happens to one head on its way into attention: RMS norm, then RoPE. */
@@ -169,11 +210,14 @@ typedef struct {
 typedef struct {
     const float *x;
     const float *weights; /* [channels][taps] */
-    float *state;         /* [taps - 1][channels]; not read at position 0 */
+    const float *bias;    /* optional */
+    float *state;         /* [position % dilation][taps - 1][channels], oldest first; not read at position 0 */
     float *out;
     int tokens;
     int channels;
+    int x_stride;
     int taps;
+    int dilation;
 } ConvolutionArgs;
 
 /* The op DeltaRule has the formula. */
@@ -195,12 +239,57 @@ typedef struct {
 
 #define KEY_HEAD_OF(a, head) ((a)->tiled ? (head) % (a)->key_heads : (head) / ((a)->value_heads / (a)->key_heads))
 
-/* Keys or values [kv_heads][capacity][stride]: float16, or for q8_0 int8 with a float16 scale per 32.
+/* The op SelectiveScan has the formula. */
+typedef struct {
+    const float *mixed;
+    const float *gates; /* each token's, like its steps, are `stride` floats after the last token's */
+    const float *steps;
+    const float *rates;
+    const float *offsets;
+    const float *skips;
+    float *state; /* [width][size]; not read at position 0 */
+    float *out;
+    int tokens;
+    int stride;
+    int width;
+    int heads;
+    int groups;
+    int size;
+} SelectiveScanArgs;
+
+/* x and gates are [tokens][streams][width], and out is [tokens][width]. */
+typedef struct {
+    const float *x;
+    const float *gates;
+    float *out;
+    int tokens;
+    int streams;
+    int width;
+} MixStreamsArgs;
+
+/* out[token][stream] = residual + x[token] * factor. The factor comes from `weights` as in the op AddToStreams, or from
+ * `keys` and `queries` as in GateStreams, or else is 1. */
+typedef struct {
+    const float *x;
+    const float *residual; /* optional */
+    const float *weights;  /* optional; each token's are `stride` floats after the last token's */
+    const float *keys;     /* optional */
+    const float *queries;
+    float *out;
+    int tokens;
+    int streams;
+    int width;
+    int stride;
+} ToStreamsArgs;
+
+/* Keys or values [kv_heads][capacity][stride]. The quantised types have a float16 scale per 32 numbers: q8_0 for int8,
+ * and q4_0 for 16 bytes, of which byte i holds numbers i and i + 16, each plus 8, in its low and its high half.
  * Position p is row p % capacity. A cache that wraps around has a capacity that is a multiple of 16. */
 typedef struct {
     void *data;
     unsigned short *scales; /* optional */
     int stride;             /* above the size where values are the starts of the keys */
+    int type;
 } Cache;
 
 /* Queries stand at positions [position, position + tokens). The `new_tokens` rows of k and v are
@@ -225,7 +314,29 @@ typedef struct {
     int capacity;
     int window; /* positions that a query sees, its own included */
     float scale;
+    const float *selection; /* optional; [tokens][chosen] pools that are read beside the incomplete one */
+    int chosen;
+    int pool; /* positions in each */
 } AttentionArgs;
+
+/* The op Indexer has the formula. */
+typedef struct {
+    const float *q;
+    const float *k;
+    float *out; /* [tokens][chosen] */
+    Cache keys;
+    Cache pooled;
+    float *queries; /* in the workspace: q, prepared */
+    float *scores;  /* in the workspace: [tokens][most_pools] */
+    HeadArgs q_head;
+    HeadArgs k_head;
+    int tokens;
+    int heads;
+    int size;
+    int pool; /* 0 if the keys are only stored */
+    int chosen;
+    int most_pools;
+} IndexerArgs;
 
 /* On the CPU, a kernel that no model uses: every worker calls `function(worker, args)`. */
 typedef struct {

@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import UnsupportedError
 from ..model import Tensor
 from ..opset import (
+    AddToStreams,
     Attention,
     CacheOrState,
     Combine,
@@ -14,9 +15,14 @@ from ..opset import (
     DeltaRule,
     Embed,
     Experts,
+    GateStreams,
     HeadLinear,
+    Indexer,
+    KVSpec,
     Linear,
     Map,
+    MixStreams,
+    NgramEmbed,
     Norm,
     Op,
     RMSNorm,
@@ -24,6 +30,8 @@ from ..opset import (
     Rotation,
     Route,
     Routing,
+    SelectiveScan,
+    SparseAttention,
     Splice,
     Value,
 )
@@ -58,14 +66,15 @@ def lower(op: Op, tokens: int, at: Addresses, new_tokens: int | None = None) -> 
     x, out = at.value(op.inputs[0]), at.value(op.outputs[0])
     rows, width = op.outputs[0].rows(tokens), op.outputs[0].width
     match op:
-        case Embed(table=table):
-            args = C.GatherArgs(at.tensor(table), x, out, getattr(C, table.dtype), table.rows, width, rows)
-            return Call(C.KERNEL_GATHER, args, (table.dtype,))
+        case NgramEmbed():
+            return Call(C.KERNEL_NGRAMS, _ngrams(op, tokens, at), (op.table.dtype,))
+        case Embed():
+            return Call(C.KERNEL_GATHER, _gather(op, x, rows, at), (op.table.dtype,))
         case Linear():
             return Call(C.KERNEL_LINEAR, _linear(op, tokens, at), tuple(matrix.dtype for matrix in op.weights))
         case RMSNorm(norm=norm):
-            size = norm.weight.size
-            args = C.RowArgs(x, at.tensor(norm.weight), out, rows * width // size, size, norm.epsilon)
+            runs = rows * width // norm.size
+            args = C.RowArgs(x, at.tensor(norm.weight), out, runs, norm.size, norm.epsilon, norm.groups)
             return Call(C.KERNEL_NORM, args)
         case Rope(rotation=rotation):
             size = _head_size(rotation.head_size)
@@ -83,9 +92,14 @@ def lower(op: Op, tokens: int, at: Addresses, new_tokens: int | None = None) -> 
                 start = at.value(value) + part.start * VALUE_BYTES
                 args.parts[n] = C.Part(start, len(part), value.width // op.runs_of(n))
             return Call(C.KERNEL_SPLICE, args)
-        case Convolution(taps=taps):
-            args = C.ConvolutionArgs(x, at.tensor(taps), at.state[op.state], out, rows, width, taps.columns)
-            return Call(C.KERNEL_CONVOLUTION, args)
+        case Convolution():
+            return Call(C.KERNEL_CONVOLUTION, _convolution(op, tokens, at))
+        case SelectiveScan():
+            return Call(C.KERNEL_SELECTIVE_SCAN, _selective_scan(op, tokens, at))
+        case MixStreams():
+            return Call(C.KERNEL_MIX_STREAMS, C.MixStreamsArgs(x, _input(op, 1, at), out, rows, op.streams, width))
+        case AddToStreams() | GateStreams():
+            return Call(C.KERNEL_TO_STREAMS, _to_streams(op, rows, at))
         case DeltaRule():
             operands = *map(at.value, op.inputs), at.tensor(op.rates), at.tensor(op.offsets), at.state[op.state], out
             args = C.DeltaRuleArgs(*operands, rows, op.key_heads, op.value_heads, op.size, op.tiled, op.epsilon)
@@ -101,6 +115,8 @@ def lower(op: Op, tokens: int, at: Addresses, new_tokens: int | None = None) -> 
             shares = at.value(op.inputs[1]) + (r.width + r.used) * VALUE_BYTES
             args = C.CombineArgs(x, shares, _input(op, 2, at), out, rows, width, r.row_width, op.summed)
             return Call(C.KERNEL_COMBINE, args)
+        case Indexer():
+            return Call(C.KERNEL_INDEXER, _indexer(op, tokens, at))
         case Attention():
             return Call(C.KERNEL_ATTENTION, _attention(op, tokens, new_tokens or tokens, at))
     raise TypeError(f"no kernel for {op.name}")
@@ -112,6 +128,78 @@ def _input(op: Op, index: int, at: Addresses) -> int | None:
 
 def _function(name: str) -> int:
     return getattr(C, f"MAP_{name.upper()}")
+
+
+def _last_columns(value: Value, count: int, at: Addresses) -> int:
+    return at.value(value) + (value.width - count) * VALUE_BYTES
+
+
+def _gather(op: Embed, ids: int, tokens: int, at: Addresses) -> Any:
+    table, out = op.table, at.value(op.outputs[0])
+    sizes = table.rows, table.columns, op.looked_up(tokens)
+    return C.GatherArgs(at.tensor(table), ids, out, getattr(C, table.dtype), *sizes)
+
+
+def _ngrams(op: NgramEmbed, tokens: int, at: Addresses) -> Any:
+    return C.NgramArgs(
+        rows=_gather(op, at.workspace, tokens, at),
+        ids=at.value(op.inputs[0]),
+        state=at.state[op.state],
+        multipliers=op.multipliers,
+        offsets=op.offsets,
+        sizes=op.sizes,
+        tokens=tokens,
+        length=len(op.multipliers),
+        heads=len(op.sizes),
+        boundary=op.boundary,
+    )
+
+
+def _convolution(op: Convolution, tokens: int, at: Addresses) -> Any:
+    return C.ConvolutionArgs(
+        x=at.value(op.inputs[0]) + op.first * VALUE_BYTES,
+        weights=at.tensor(op.taps),
+        bias=at.tensor(op.bias),
+        state=at.state[op.state],
+        out=at.value(op.outputs[0]),
+        tokens=tokens,
+        channels=op.taps.rows,
+        x_stride=op.inputs[0].width,
+        taps=op.taps.columns,
+        dilation=op.dilation,
+    )
+
+
+def _selective_scan(op: SelectiveScan, tokens: int, at: Addresses) -> Any:
+    mixed, projected = op.inputs
+    return C.SelectiveScanArgs(
+        mixed=at.value(mixed),
+        gates=at.value(projected),
+        steps=_last_columns(projected, op.heads, at),
+        rates=at.tensor(op.rates),
+        offsets=at.tensor(op.offsets),
+        skips=at.tensor(op.skips),
+        state=at.state[op.state],
+        out=at.value(op.outputs[0]),
+        tokens=tokens,
+        stride=projected.width,
+        width=op.outputs[0].width,
+        heads=op.heads,
+        groups=op.groups,
+        size=op.size,
+    )
+
+
+def _to_streams(op: AddToStreams | GateStreams, rows: int, at: Addresses) -> Any:
+    x, *others = op.inputs
+    args = C.ToStreamsArgs(x=at.value(x), out=at.value(op.outputs[0]), tokens=rows, streams=op.streams, width=x.width)
+    if isinstance(op, GateStreams):
+        args.keys, args.queries = map(at.value, others)
+    elif others:
+        streams, weights = others
+        args.residual, args.weights = at.value(streams), _last_columns(weights, op.streams, at)
+        args.stride = weights.width
+    return args
 
 
 def _linear(op: Linear, tokens: int, at: Addresses) -> Any:
@@ -157,16 +245,45 @@ def _head(norm: Norm | None, rotation: Rotation | None, at: Addresses) -> Any:
     return head
 
 
+def _caches(cache: KVSpec, at: Addresses) -> tuple[Any, Any]:
+    """Return the keys and the values."""
+    planes = {name: at.state[cache] + offset for name, offset in cache.plane_offsets(at.capacity).items()}
+
+    def side(name: str, size: int, kind: str) -> Any:
+        return C.Cache(planes[name], planes.get(f"{name} scales"), size, getattr(C, f"CACHE_{kind.upper()}"))
+
+    keys = side("keys", cache.head_size, cache.types[0])
+    return keys, keys if cache.latent else side("values", cache.value_size, cache.types[1])
+
+
+def _indexer(op: Indexer, tokens: int, at: Addresses) -> Any:
+    keys, pooled = _caches(op.cache, at)
+    return C.IndexerArgs(
+        *map(at.value, op.inputs + op.outputs),
+        keys=keys,
+        pooled=pooled,
+        queries=at.workspace,
+        scores=at.workspace + op.inputs[0].nbytes(tokens),
+        q_head=_head(op.norms[0], op.rotations[0], at),
+        k_head=_head(op.norms[1], op.rotations[1], at),
+        tokens=tokens,
+        heads=op.heads,
+        size=_head_size(op.cache.head_size),
+        pool=op.pool,
+        chosen=op.outputs[0].width,
+        most_pools=op.most_pools,
+    )
+
+
 def _attention(op: Attention, tokens: int, new_tokens: int, at: Addresses) -> Any:
     cache = op.cache
-    planes = {name: at.state[cache] + offset for name, offset in cache.plane_offsets(at.capacity).items()}
-    keys = C.Cache(planes["keys"], planes.get("keys scales"), cache.head_size)
-    return C.AttentionArgs(
+    keys, values = _caches(cache, at)
+    args = C.AttentionArgs(
         *(_input(op, index, at) for index in range(3)),
         out=at.value(op.outputs[0]),
         sinks=at.tensor(op.sinks),
         keys=keys,
-        values=keys if cache.latent else C.Cache(planes["values"], planes.get("values scales"), cache.value_size),
+        values=values,
         workspace=at.workspace,
         q_head=_head(op.norms[0], op.rotations[0], at),
         k_head=_head(op.norms[1], op.rotations[1], at),
@@ -180,6 +297,9 @@ def _attention(op: Attention, tokens: int, new_tokens: int, at: Addresses) -> An
         window=min(cache.window or at.capacity, at.capacity),
         scale=op.scale,
     )
+    if isinstance(op, SparseAttention):
+        args.selection, args.chosen, args.pool = at.value(op.inputs[3]), op.inputs[3].width, op.pool
+    return args
 
 
 def _head_size(size: int) -> int:

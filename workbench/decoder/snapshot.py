@@ -7,6 +7,7 @@ import numpy as np
 
 from ..opset import CacheOrState, KVSpec
 from ..opset.limits import KV_GROUP
+from ..opset.operands import KV_STORAGE, is_scaled
 
 Planes = dict[str, np.ndarray]  # named as in CacheOrState, each [heads, the last positions that are needed, width]
 
@@ -24,18 +25,40 @@ class Snapshot:
             return held
         for side, kind in zip(("keys",) if spec.latent else ("keys", "values"), spec.types, strict=False):
             data, scales = held[side], held.get(f"{side} scales")
-            if kind == "f16":
-                planes[side] = data if scales is None else data.astype(np.float16) * scales.repeat(KV_GROUP, axis=-1)
-            else:
-                planes[side], planes[f"{side} scales"] = _quantised(data) if scales is None else (data, scales)
+            if data.dtype != KV_STORAGE[kind][0]:
+                data, scales = _encoded(_decoded(data, scales), kind)
+            planes[side] = data
+            if scales is not None:
+                planes[f"{side} scales"] = scales
         return planes
 
 
-def _quantised(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    groups = values.astype(np.float32).reshape(*values.shape[:-1], values.shape[-1] // KV_GROUP, KV_GROUP)
-    scales = np.abs(groups).max(axis=-1) / 127
-    steps = np.rint(groups / np.maximum(scales, 1e-30)[..., None]).astype(np.int8)
-    return steps.reshape(values.shape), scales.astype(np.float16)
+def _decoded(data: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
+    """Return a plane's numbers as float32. `Cache` in args.h has the layouts."""
+    if scales is None:
+        return data.astype(np.float32) if data.dtype == np.float16 else (data.astype(np.uint32) << 16).view(np.float32)
+    steps = data.reshape(*scales.shape, data.shape[-1] // scales.shape[-1])
+    if data.dtype == np.uint8:
+        steps = np.concatenate([steps & 15, steps >> 4], axis=-1).astype(np.int8) - 8
+    return (steps * scales[..., None].astype(np.float32)).reshape(*scales.shape[:-1], scales.shape[-1] * KV_GROUP)
+
+
+def _encoded(values: np.ndarray, kind: str) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the plane that holds `values` in a cache of this type, and its scales."""
+    if kind == "f16":
+        return values.clip(-65504, 65504).astype(np.float16), None
+    if not is_scaled(kind):
+        bits = values.view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16), None
+    *rows, size = values.shape
+    groups = values.reshape(*rows, size // KV_GROUP, KV_GROUP)
+    largest = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1, keepdims=True), axis=-1)
+    scales = np.abs(largest) / 127 if kind == "q8_0" else largest / -8
+    steps = np.rint(groups / np.where(np.abs(scales) > 1e-30, scales, 1)).astype(np.int8)
+    if kind == "q4_0":
+        low, high = np.split(np.minimum(steps + 8, 15).astype(np.uint8), 2, axis=-1)
+        steps = low | high << 4
+    return steps.reshape(*rows, size // KV_STORAGE[kind][1]), scales[..., 0].astype(np.float16)
 
 
 def random_snapshot(fingerprint: str, specs: Iterable[CacheOrState], position: int) -> Snapshot:

@@ -16,17 +16,22 @@ from ..hardware.defaults import runtime_bytes
 from ..hardware.demands import Demand, share_of_experts_used
 from ..hardware.facts import Device, Efficiency, EngineProfile, Generation, Spread
 from ..opset import (
+    AddToStreams,
     Attention,
     Combine,
     Convolution,
     DeltaRule,
     Experts,
+    GateStreams,
+    Indexer,
     Linear,
     Map,
     Op,
     Route,
     Routing,
     Scan,
+    SelectiveScan,
+    SparseAttention,
     Splice,
     is_dense,
 )
@@ -46,6 +51,11 @@ _KERNELS: dict[type[Op], float] = {
     Convolution: 4,  # with the copies of its state
     DeltaRule: 8,  # with its gates and norms
     Scan: 8,  # likewise
+    SelectiveScan: 8,  # likewise
+    SparseAttention: 3,
+    Indexer: 16,  # storing, gathering and pooling the keys; norms and RoPE; scores, the best of them, and a mask
+    AddToStreams: 3,  # with the sigmoid of its weights, and their factor
+    GateStreams: 11,
     Splice: 0.5,  # often a view
 }
 # Up shares the kernels of gate, and a head's norm that of the rotation.

@@ -2,11 +2,15 @@
 
 from .definitions import Attention, Embed, Linear, Map, Op, RMSNorm, Rope, Splice
 from .experts import Combine, Experts, HeadLinear, Route, Routing
+from .ngrams import NgramEmbed
 from .operands import CacheOrState, KVSpec, Norm, Projection, Rotation, StateSpec, Value, is_dense
-from .recurrent import Convolution, DeltaRule, Scan
+from .recurrent import Convolution, DeltaRule, Scan, SelectiveScan
+from .sparse import Indexer, SparseAttention
+from .streams import AddToStreams, GateStreams, MixStreams
 
 __all__ = [
-    "Attention", "CacheOrState", "Combine", "Convolution", "DeltaRule", "Embed", "Experts", "HeadLinear", "KVSpec",
-    "Linear", "Map", "Norm", "Op", "Projection", "RMSNorm", "Rope", "Rotation", "Route", "Routing",
-    "Scan", "Splice", "StateSpec", "Value", "is_dense",
+    "AddToStreams", "Attention", "CacheOrState", "Combine", "Convolution", "DeltaRule", "Embed", "Experts",
+    "GateStreams", "HeadLinear", "Indexer", "KVSpec", "Linear", "Map", "MixStreams", "NgramEmbed", "Norm", "Op",
+    "Projection", "RMSNorm", "Rope", "Rotation", "Route", "Routing", "Scan", "SelectiveScan", "SparseAttention",
+    "Splice", "StateSpec", "Value", "is_dense",
 ]  # fmt: skip

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..model.tensor import Tensor
 from . import reference
-from .operands import CacheOrState, KVSpec, Norm, Projection, Rotation, Value
+from .limits import MAX_SPLITS
+from .operands import VALUE_BYTES, CacheOrState, KVSpec, Norm, Projection, Rotation, Value
 
 Caches = dict[CacheOrState, tuple[np.ndarray, ...]]
 
@@ -45,6 +46,15 @@ class Op(ABC):
         """The KV cache or recurrent state that the op must run beside."""
         return None
 
+    @property
+    def lookback(self) -> int | None:
+        """The most earlier positions that a token reads, if there is a limit. Costs grow no further from there."""
+        return self.cache_or_state.lookback if self.cache_or_state else None
+
+    def workspace_bytes(self, tokens: int) -> int:
+        """Room for intermediate results, enough for either back end."""
+        return 0
+
     def bytes_moved(self, tokens: int, position: int) -> int:
         """The least memory traffic: every operand read or written once. Affine in `position`, up to a window."""
         activations = sum(value.nbytes(tokens) for value in self.inputs + self.outputs)
@@ -70,8 +80,12 @@ class Embed(Op):
     def weights(self) -> tuple[Tensor, ...]:
         return (self.table,)
 
+    def looked_up(self, tokens: int) -> int:
+        """How many rows are read."""
+        return tokens * self.outputs[0].width // self.table.columns
+
     def bytes_moved(self, tokens: int, position: int) -> int:
-        unread = self.table.nbytes // self.table.rows * (self.table.rows - tokens)
+        unread = self.table.nbytes // self.table.rows * (self.table.rows - self.looked_up(tokens))
         return super().bytes_moved(tokens, position) - unread
 
     def flops(self, tokens: int, position: int) -> int:
@@ -252,12 +266,16 @@ class Attention(Op):
         frequencies = [tensor for rotation in self.rotations if rotation for tensor in rotation.tensors]
         return tuple(dict.fromkeys(norms + frequencies))
 
+    def workspace_bytes(self, tokens: int) -> int:
+        return self.inputs[0].nbytes(tokens) + self.heads * MAX_SPLITS * (self.cache.value_size + 2) * VALUE_BYTES
+
     def bytes_moved(self, tokens: int, position: int) -> int:
-        return super().bytes_moved(tokens, position) + self.cache.nbytes(self.cache.needed(position) + tokens)
+        earlier = position if self.lookback is None else min(position, self.lookback)
+        return super().bytes_moved(tokens, position) + self.cache.nbytes(earlier + tokens)
 
     def flops(self, tokens: int, position: int) -> int:
         def pairs_before(end: int) -> int:
-            seen = min(end, self.cache.window or end)
+            seen = end if self.lookback is None else min(end, self.lookback + 1)
             return seen * (seen + 1) // 2 + (end - seen) * seen
 
         pairs = (pairs_before(position + tokens) - pairs_before(position)) // self.cache.stride
@@ -276,4 +294,8 @@ class Attention(Op):
             caches[cache] = tuple(rows)
         keys, values = caches[cache][0], caches[cache][-1][..., : cache.value_size]
         sinks = self.sinks.dequantize() if self.sinks else None
-        return [reference.attention(q, keys, values, self.scale, cache.window, sinks)]
+        return [reference.attention(q, keys, values, self.scale, cache.window, sinks, self._hidden(inputs, position))]
+
+    def _hidden(self, inputs: list[np.ndarray], position: int) -> np.ndarray | None:
+        """A mask [tokens, positions] of the earlier positions that are left out."""
+        return None

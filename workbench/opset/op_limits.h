@@ -9,5 +9,7 @@ typedef enum { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q
 #define MAX_PROJECTIONS 4 /* matrices in one linear op */
 #define MAX_TAPS 8
 #define MAX_STATE_SIZE 256
+#define MAX_NGRAM 8
+#define MAX_NGRAM_HEADS 64
 #define MAX_SPLITS 64 /* pieces that one token's attention is cut into along the context */
-#define KV_GROUP 32   /* numbers of a q8_0 cache that share a scale */
+#define KV_GROUP 32   /* numbers of a quantised cache that share a scale */

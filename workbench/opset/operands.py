@@ -9,7 +9,9 @@ from ..model.tensor import Tensor
 from .limits import DENSE_TYPES, KV_GROUP
 
 VALUE_BYTES = 4  # activations are float32, token ids int32
-KV_TYPES = ("f16", "q8_0")  # that our kernels take
+# The cache types that our kernels take: the NumPy type that holds each, and the numbers in one element of that.
+KV_STORAGE = {"f16": ("f2", 1), "bf16": ("u2", 1), "q8_0": ("i1", 1), "q4_0": ("u1", 2)}
+KV_TYPES = tuple(KV_STORAGE)
 # The bytes of 32 numbers in each type that llama.cpp can cache.
 KV_GROUP_BYTES = {
     "f16": 64, "q8_0": 34, "q4_0": 18, "q4_1": 20, "iq4_nl": 18, "q5_0": 22, "q5_1": 24, "f8_e4m3": 32, "bf16": 64,
@@ -39,10 +41,15 @@ class Value:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalisation of each run of `weight.size` numbers: a whole row, or one head."""
+    """RMS normalisation of each run of `size` numbers: a whole row, or one head."""
 
     weight: Tensor
     epsilon: float
+    groups: int = 1  # runs in a row that have weights of their own
+
+    @property
+    def size(self) -> int:
+        return self.weight.size // self.groups
 
 
 @dataclass(frozen=True)
@@ -133,7 +140,7 @@ class KVSpec(CacheOrState):
     kv_heads: int
     head_size: int
     value_size: int
-    types: tuple[str, str] = ("f16", "f16")  # of keys and values; q8_0 is int8 with an f16 scale per 32
+    types: tuple[str, str] = ("f16", "f16")  # of keys and values; `Cache` in args.h has their layouts
     window: int = 0  # positions that a token sees, its own included; 0 for all
     ring: int = 0  # the most slots; a schedule sets it where there is a window
     latent: bool = False  # a value is the start of its key, and is not stored apart
@@ -147,8 +154,8 @@ class KVSpec(CacheOrState):
         """Scales come last, which keeps the others aligned."""
         sides = list(zip(("keys", "values"), (self.head_size, self.value_size), self.types, strict=True))
         sides = sides[:1] if self.latent else sides
-        data = {side: (size, "f2" if kind == "f16" else "i1") for side, size, kind in sides}
-        return data | {f"{side} scales": (size // KV_GROUP, "f2") for side, size, kind in sides if kind != "f16"}
+        data = {side: (size // KV_STORAGE[kind][1], KV_STORAGE[kind][0]) for side, size, kind in sides}
+        return data | {f"{side} scales": (size // KV_GROUP, "f2") for side, size, kind in sides if is_scaled(kind)}
 
     def nbytes(self, capacity: int) -> int:
         key_bytes = self.head_size * KV_GROUP_BYTES[self.types[0]] // KV_GROUP
@@ -187,6 +194,11 @@ class StateSpec(CacheOrState):
 
     def slots(self, capacity: int) -> int:
         return 1
+
+
+def is_scaled(cache_type: str) -> bool:
+    """Whether each KV_GROUP numbers of such a cache share a scale."""
+    return cache_type.startswith(("q", "iq"))
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -10,6 +10,8 @@ from . import reference
 from .definitions import Caches, Op
 from .operands import StateSpec
 
+_DELTA_FLOPS, _SCAN_FLOPS = 7, 5  # for each token and number of the state
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Recurrent(Op):
@@ -28,23 +30,30 @@ class Recurrent(Op):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Convolution(Recurrent):
-    """A causal filter along the tokens for each channel, then SiLU. The state is the last inputs, oldest first."""
+    """A causal filter along the tokens for each channel, then SiLU. The state is the last inputs.
+
+    The channels are the input's columns from `first` on.
+    """
 
     taps: Tensor  # [channels, taps]; the last meets the token itself
+    bias: Tensor | None = None
+    dilation: int = 1  # positions from one tap to the next
+    first: int = 0
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return (self.taps,)
+        return (self.taps, self.bias) if self.bias else (self.taps,)
 
     def flops(self, tokens: int, position: int) -> int:
         return (2 * self.taps.columns + 4) * self._elements(tokens)
 
     def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
-        (x,) = inputs
+        x = inputs[0][:, self.first : self.first + self.taps.rows]
         history = np.concatenate([self._state_before(position, caches, x).reshape(-1, x.shape[1]), x])
         caches[self.state] = (history[len(x) :],)
-        windows = np.lib.stride_tricks.sliding_window_view(history, self.taps.columns, axis=0)
-        return [reference.silu((windows * self.taps.dequantize()).sum(axis=-1))]
+        windows = np.lib.stride_tricks.sliding_window_view(history, len(history) - len(x) + 1, axis=0)
+        filtered = (windows[..., :: self.dilation] * self.taps.dequantize()).sum(axis=-1)
+        return [reference.silu(filtered + self.bias.dequantize() if self.bias else filtered)]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -72,7 +81,7 @@ class DeltaRule(Recurrent):
         return self.rates, self.offsets
 
     def flops(self, tokens: int, position: int) -> int:
-        return 7 * tokens * self.state.size
+        return _DELTA_FLOPS * tokens * self.state.size
 
     def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
         mixed, alpha, beta = inputs
@@ -92,11 +101,55 @@ class DeltaRule(Recurrent):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Scan(Recurrent):
-    """Any recurrence in a cost-only program. It costs what a delta rule with the same state does."""
+class SelectiveScan(Recurrent):
+    """Mamba-2. Each head keeps a matrix S [its channels, size]. For each token, with t = softplus(step + offsets):
+
+        S = S * exp(rates * t) + t x B';  out = (S C + skips * x) * silu(gate)
+
+    Inputs are the row [x of each head, B of each group, C of each], and a row that starts with the gates and ends with
+    each head's step. Neighbouring heads share a group.
+    """
+
+    groups: int
+    size: int
+    rates: Tensor
+    offsets: Tensor
+    skips: Tensor
+
+    @property
+    def heads(self) -> int:
+        return self.rates.size
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.rates, self.offsets, self.skips
 
     def flops(self, tokens: int, position: int) -> int:
-        return 7 * tokens * self.state.size
+        return _SCAN_FLOPS * tokens * self.state.size
+
+    def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
+        (mixed, projected), width = inputs, self.outputs[0].width
+        x = mixed[:, :width].reshape(len(mixed), self.heads, -1)
+        shared = mixed[:, width:].reshape(len(mixed), 2, self.groups, self.size).repeat(self.heads // self.groups, 2)
+        steps = np.logaddexp(0, projected[:, -self.heads :] + self.offsets.dequantize())[..., None]
+        decay = np.exp(steps * self.rates.dequantize().reshape(-1, 1))
+        state = self._state_before(position, caches, mixed).reshape(self.heads, -1, self.size)
+        out = x * self.skips.dequantize().reshape(-1, 1)
+        for t, (written, read) in enumerate(shared):
+            state = state * decay[t, ..., None] + (steps[t] * x[t])[..., None] * written[:, None]
+            out[t] += np.einsum("hcs,hs->hc", state, read)
+        caches[self.state] = (state,)
+        return [out.reshape(len(out), -1) * reference.silu(projected[:, :width])]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Scan(Recurrent):
+    """Any recurrence in a cost-only program. It costs what a delta rule or Mamba-2 does with the same state."""
+
+    is_mamba: bool = False
+
+    def flops(self, tokens: int, position: int) -> int:
+        return (_SCAN_FLOPS if self.is_mamba else _DELTA_FLOPS) * tokens * self.state.size
 
     def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
         raise UnsupportedError("a cost-only program has no logits")

@@ -10,9 +10,9 @@ from .operands import Norm, Projection, Rotation
 def rms_norm(x: np.ndarray, norm: Norm | None) -> np.ndarray:
     if norm is None:
         return x
-    runs = x.reshape(-1, norm.weight.size)
+    runs = x.reshape(-1, norm.groups, norm.size)
     scale = 1 / np.sqrt(np.mean(runs * runs, axis=-1, keepdims=True) + norm.epsilon)
-    return (runs * scale * norm.weight.dequantize()).reshape(x.shape)
+    return (runs * scale * norm.weight.dequantize().reshape(norm.groups, -1)).reshape(x.shape)
 
 
 def project(x: np.ndarray, projection: Projection) -> np.ndarray:
@@ -61,17 +61,25 @@ def clamped_swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
 
 
 def attention(
-    q: np.ndarray, keys: np.ndarray, values: np.ndarray, scale: float, window: int = 0, sinks: np.ndarray | None = None
+    q: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    scale: float,
+    window: int = 0,
+    sinks: np.ndarray | None = None,
+    hidden: np.ndarray | None = None,
 ) -> np.ndarray:
     """`q` [tokens, heads * size] holds the last positions of `keys` and `values` [positions, kv_heads, size].
 
-    A head's sink is one more score, which has no value.
+    A head's sink is one more score, which has no value. `hidden` [tokens, positions] masks further positions.
     """
     tokens, (positions, kv_heads, size) = len(q), keys.shape
     grouped = q.reshape(tokens, kv_heads, -1, size).transpose(1, 2, 0, 3)
     scores = grouped @ keys.transpose(1, 2, 0)[:, None] * scale
     age = np.arange(positions - tokens, positions)[:, None] - np.arange(positions)
     scores = np.where((age >= 0) & (age < (window or positions)), scores, -np.inf)
+    if hidden is not None:
+        scores = np.where(hidden, -np.inf, scores)
     if sinks is not None:
         scores = np.concatenate(
             [scores, np.broadcast_to(sinks.reshape(kv_heads, -1, 1, 1), (*scores.shape[:3], 1))], -1
@@ -91,5 +99,7 @@ MAPS: dict[str, tuple[Callable[..., np.ndarray], int]] = {
     "ClampedSwiGLU": (clamped_swiglu, 10),
     "SigmoidGate": (lambda x, gate: x * sigmoid(gate), 4),
     "SoftCap": (lambda x, cap: cap * np.tanh(x / cap), 6),
+    "SquaredReLU": (lambda x, _=None: np.maximum(x, 0) ** 2, 2),
+    "ScaledSiLU": (lambda x, factor: silu(x * factor), 5),
 }
 GATES = ("SwiGLU", "GeGLU", "ClampedSwiGLU")  # those that a linear op can apply to its gate and up

@@ -1,9 +1,8 @@
 """Room for an op's intermediate results, enough for either back end. args.h says what goes there."""
 
 from ..common.units import round_up
-from .definitions import Attention, Linear, Op
+from .definitions import Linear, Op
 from .experts import most_slot_groups
-from .limits import MAX_SPLITS
 from .operands import VALUE_BYTES, is_dense
 
 
@@ -20,6 +19,4 @@ def workspace_bytes(op: Op, tokens: int) -> int:
         return input_bytes(op, tokens) + (slots + 3 * (1 + groups)) * VALUE_BYTES
     if isinstance(op, Linear):
         return input_bytes(op, tokens)
-    if isinstance(op, Attention):
-        return op.inputs[0].nbytes(tokens) + op.heads * MAX_SPLITS * (op.cache.value_size + 2) * VALUE_BYTES
-    return 0
+    return op.workspace_bytes(tokens)

@@ -162,7 +162,7 @@ class Placement:
         for kind in self.kv_types:
             if kind not in KV_TYPES:
                 raise PlacementError(
-                    f"the workbench's engine has no {kind} KV cache, only {' and '.join(KV_TYPES)}; "
+                    f"the workbench's engine has no {kind} KV cache, only {', '.join(KV_TYPES)}; "
                     "to size or plan it, use the engine llama.cpp"
                 )
 

@@ -58,7 +58,7 @@ def _fill_in(program: Program, bound: list[str | None]) -> list[str]:
 
 
 def _bound_site(op: Op, placement: Placement, blocks: int) -> tuple[str | None, str]:
-    if op.cache_or_state:
+    if op.cache_or_state and not op.weights:  # a table's last tokens lie with the table
         return placement.kv_device(op.cache_or_state.layer, blocks), "resident"
     if not op.weights:
         return None, "resident"

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
-from ..opset import Attention, Combine, Linear, Map, Op, RMSNorm, Rope, Value, is_dense
+from ..opset import Attention, Combine, Linear, Map, Norm, Op, RMSNorm, Rope, Value, is_dense
 from ..opset.limits import MAX_PROJECTIONS
 from ..opset.reference import GATES
 
@@ -32,7 +32,7 @@ def _join(first: Op, second: Op, readers: Counter[Value]) -> Op | None:
     if not all(value in second.inputs and readers[value] == reads for value in first.outputs):
         return None
     if isinstance(first, RMSNorm) and isinstance(second, Linear):
-        if _is_plain(second) and not second.is_stacked and first.norm.weight.size == first.inputs[0].width:
+        if _is_plain(second) and not second.is_stacked and _is_one_run(first.norm, first.inputs[0].width):
             return replace(second, inputs=first.inputs, norm=first.norm)
     elif isinstance(first, Linear) and isinstance(second, Map):
         return _with_epilogue(first, second)
@@ -46,6 +46,10 @@ def _join(first: Op, second: Op, readers: Counter[Value]) -> Op | None:
 
 def _is_plain(op: Linear) -> bool:
     return not (op.norm or op.gated or op.has_residual)
+
+
+def _is_one_run(norm: Norm, size: int) -> bool:
+    return norm.groups == 1 and norm.size == size
 
 
 def _side_by_side(first: Linear, second: Linear) -> Linear | None:
@@ -75,7 +79,7 @@ def _into_attention(before: Op, attention: Attention) -> Attention | None:
     inputs = (*attention.inputs[:side], before.inputs[0], *attention.inputs[side + 1 :])
     if isinstance(before, Rope) and not attention.rotations[side]:
         return replace(attention, inputs=inputs, rotations=_with(attention.rotations, side, before.rotation))
-    if isinstance(before, RMSNorm) and before.norm.weight.size == attention.cache.head_size:
+    if isinstance(before, RMSNorm) and _is_one_run(before.norm, attention.cache.head_size):
         return replace(attention, inputs=inputs, norms=_with(attention.norms, side, before.norm))
     return None
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 from ..common.units import ceil_div, round_up
 from ..errors import UnsupportedError
 from ..model.widened import Widened
-from ..opset import Attention, KVSpec, Linear, Op, Projection
+from ..opset import Attention, Indexer, KVSpec, Linear, Op, Projection
 from ..opset.limits import KV_GROUP
+from ..opset.operands import is_scaled
 from ..opset.recurrent import Recurrent
 from ..placement import Placement
 from ..program import Program
@@ -22,6 +23,9 @@ def with_storage(program: Program, placement: Placement, capacity: int, batch: i
 
 
 def _stored(op: Op, placement: Placement, capacity: int, batch: int) -> Op:
+    if isinstance(op, Indexer):  # its pooled keys are keys too
+        of_keys = replace(placement, kv_types=(placement.kv_types[0],) * 2)
+        return replace(op, cache=_sized_cache(op.cache, of_keys, capacity, batch), context=capacity)
     if isinstance(op, Attention):
         return replace(op, cache=_sized_cache(op.cache, placement, capacity, batch))
     if isinstance(op, Recurrent):
@@ -34,7 +38,7 @@ def _stored(op: Op, placement: Placement, capacity: int, batch: int) -> Op:
 def _sized_cache(cache: KVSpec, placement: Placement, capacity: int, batch: int) -> KVSpec:
     types = (placement.kv_types[0],) * 2 if cache.latent else placement.kv_types
     for size, kind in zip((cache.head_size, cache.value_size), types, strict=True):
-        if kind.startswith(("q", "iq")) and size % KV_GROUP:
+        if is_scaled(kind) and size % KV_GROUP:
             raise UnsupportedError(f"a {kind} KV cache needs a head size that is a multiple of {KV_GROUP}, not {size}")
     is_ring = cache.window and not placement.swa_full
     ring = round_up(cache.window + batch, CONTEXT_PADDING) if is_ring else 0

@@ -1,7 +1,8 @@
 """Chooses the kernels and grids for a call. Needs no GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...common.units import ceil_div, format_size, round_up
 from ...errors import UnsupportedError
@@ -10,7 +11,7 @@ from ...opset.limits import DENSE_TYPES
 from ..args import C
 from ..base import Call
 from . import sources
-from .sources import FRAME, MATMUL, RECURRENT, WARP, KernelSpec
+from .sources import FRAME, INDEXER, MATMUL, MAX_BLOCK_THREADS, RECURRENT, WARP, KernelSpec
 
 MATMUL_FROM_TOKENS = 9  # below this, reading the weights once per token is faster than a mostly empty tile
 
@@ -37,54 +38,78 @@ class Launch:
     shared_bytes: int = 0
 
 
+class Plain(NamedTuple):
+    """A kernel that is one launch, whose grid follows from its arguments."""
+
+    header: str
+    threads: int
+    grid: Callable[[Any], tuple[int, ...]]
+    is_sized: bool = False  # it is a template of the arguments' `size`
+
+    def spec(self, kernel: int, size: int = 0) -> KernelSpec:
+        return sources.from_table(kernel, self.header, *[size] * self.is_sized, threads=self.threads)
+
+
+def _state_blocks(rows: int) -> int:
+    return ceil_div(rows * RECURRENT.ROW_LANES, 128)
+
+
+PLAIN = {
+    C.KERNEL_ROPE: Plain("rows.cuh", 8 * WARP, lambda a: (ceil_div(a.tokens * a.heads, 8),)),
+    C.KERNEL_MAP: Plain("map.cuh", 256, lambda a: (ceil_div(a.count, 256),)),
+    C.KERNEL_SPLICE: Plain("map.cuh", 256, lambda a: (ceil_div(a.runs * sum(p.count for p in a.parts), 256),)),
+    C.KERNEL_ROUTE: Plain("experts.cuh", MAX_BLOCK_THREADS, lambda a: (a.tokens,)),
+    C.KERNEL_COMBINE: Plain("experts.cuh", 128, lambda a: (ceil_div(a.width, 128), a.tokens)),
+    C.KERNEL_CONVOLUTION: Plain("recurrent.cuh", 64, lambda a: (ceil_div(a.channels, 64), a.dilation)),
+    C.KERNEL_DELTA_RULE: Plain("recurrent.cuh", 128, lambda a: (_state_blocks(a.size), a.value_heads), is_sized=True),
+    C.KERNEL_SELECTIVE_SCAN: Plain("recurrent.cuh", 128, lambda a: (_state_blocks(a.width),), is_sized=True),
+    C.KERNEL_MIX_STREAMS: Plain("streams.cuh", 128, lambda a: (ceil_div(a.tokens * a.width, 128),)),
+    C.KERNEL_TO_STREAMS: Plain("streams.cuh", 512, lambda a: (a.tokens * a.streams, ceil_div(a.width, 512))),
+}
+RMS_NORM = sources.from_table(C.KERNEL_NORM, "rows.cuh")
+READ_MEMORY = sources.from_table(C.KERNEL_READ, "rows.cuh")
+NGRAMS = sources.from_table(C.KERNEL_NGRAMS, "ngrams.cuh")
+CHOOSE_POOLS = sources.from_table(C.KERNEL_INDEXER, "indexer.cuh", threads=INDEXER.CHOOSING_THREADS)
+
+
 def plan_launches(call: Call, chip: Chip) -> list[Launch]:
     a = call.args
+    if plain := PLAIN.get(call.kernel):
+        return [Launch(plain.spec(call.kernel, a.size if plain.is_sized else 0), a, plain.grid(a), plain.threads)]
     match call.kernel:
         case C.KERNEL_GATHER:
-            kernel = sources.gather(call.formats[0])
-            return [Launch(kernel, a, (a.tokens,), kernel.threads)]
+            return [_gather(a, call.formats[0])]
+        case C.KERNEL_NGRAMS:
+            return [Launch(NGRAMS, a, (1,), _threads_for(a.tokens * a.heads)), _gather(a.rows, call.formats[0])]
         case C.KERNEL_LINEAR:
             # F32 weights stay off the tensor cores, which would round them.
             many = a.slots >= MATMUL_FROM_TOKENS * max(a.routing.used, 1) and a.slots >= 2 * a.routing.experts
             tiled = many and a.columns % 8 == 0 and "F32" not in call.formats
             return _matmul(call, chip) if tiled else [_matvec(call, chip)]
         case C.KERNEL_NORM:
-            return [Launch(sources.RMS_NORM, a, (a.rows,), _threads_for(ceil_div(a.size, 4)))]
-        case C.KERNEL_ROPE:
-            return [_warp_each(sources.ROPE, a, a.tokens * a.heads)]
-        case C.KERNEL_MAP:
-            return [Launch(sources.MAP, a, (ceil_div(a.count, 256),), 256)]
-        case C.KERNEL_SPLICE:
-            return [Launch(sources.SPLICE, a, (ceil_div(a.runs * sum(part.count for part in a.parts), 256),), 256)]
-        case C.KERNEL_CONVOLUTION:
-            kernel = sources.CONVOLUTION
-            return [Launch(kernel, a, (ceil_div(a.channels, kernel.threads),), kernel.threads)]
-        case C.KERNEL_DELTA_RULE:
-            kernel = sources.delta_rule(a.size)
-            return [
-                Launch(
-                    kernel, a, (ceil_div(a.size * RECURRENT.ROW_LANES, kernel.threads), a.value_heads), kernel.threads
-                )
-            ]
+            return [Launch(RMS_NORM, a, (a.rows,), _threads_for(ceil_div(a.size, 4)))]
         case C.KERNEL_ATTENTION:
             return _attention(a, chip)
-        case C.KERNEL_ROUTE:
-            return [Launch(sources.ROUTE, a, (a.tokens,), sources.MAX_BLOCK_THREADS)]
-        case C.KERNEL_COMBINE:
-            return [Launch(sources.COMBINE, a, (ceil_div(a.width, 128), a.tokens), 128)]
+        case C.KERNEL_INDEXER:
+            return _indexer(a, chip)
         case C.KERNEL_READ:
-            return [Launch(sources.READ_MEMORY, a, (16 * chip.sm_count,), 512)]
+            return [Launch(READ_MEMORY, a, (16 * chip.sm_count,), 512)]
         case C.KERNEL_OTHER if call.launches:
             return call.launches(chip)
     raise ValueError(f"unknown kernel {call.kernel}")
 
 
+def _gather(a: Any, dtype: str) -> Launch:
+    kernel = sources.gather(dtype)
+    return Launch(kernel, a, (a.tokens,), kernel.threads)
+
+
 def _threads_for(jobs: int) -> int:
-    return min(round_up(jobs, WARP), sources.MAX_BLOCK_THREADS)
+    return min(round_up(jobs, WARP), MAX_BLOCK_THREADS)
 
 
 def _warp_each(kernel: KernelSpec, args: Any, jobs: int) -> Launch:
-    return Launch(kernel, args, (ceil_div(jobs, 8),), 8 * WARP)
+    return Launch(kernel, args, (ceil_div(jobs * WARP, kernel.threads),), kernel.threads)
 
 
 def _row_sets(a: Any, size: int) -> int:
@@ -116,7 +141,7 @@ def _matmul(call: Call, chip: Chip) -> list[Launch]:
     groups = most_slot_groups(a.slots, a.routing.experts) if a.routing.ids else ceil_div(a.slots, _TILE)
     grid = groups, _row_sets(a, _TILE)
     return [
-        *[Launch(sources.GROUP_SLOTS, a, (1,), sources.MAX_BLOCK_THREADS)] * bool(a.routing.ids),
+        *[Launch(sources.GROUP_SLOTS, a, (1,), MAX_BLOCK_THREADS)] * bool(a.routing.ids),
         Launch(sources.TO_HALVES, a, (a.tokens,), min(_threads_for(a.columns // 8), 512)),
         Launch(kernel, a, grid, kernel.threads, _STAGE_BYTES * (2 if chip.arch >= 80 else 1)),
     ]
@@ -124,8 +149,8 @@ def _matmul(call: Call, chip: Chip) -> list[Launch]:
 
 def _attention(a: Any, chip: Chip) -> list[Launch]:
     def kernel_for(stage: str, rows: int) -> KernelSpec:
-        caches = (a.head_size, bool(a.keys.scales)), (a.value_size, bool(a.values.scales))
-        return sources.attention(stage, *caches, rows, latent=a.values.data == a.keys.data)
+        caches = (a.head_size, a.keys.type), (a.value_size, a.values.type)
+        return sources.attention(stage, *caches, rows, latent=a.values.data == a.keys.data, sparse=bool(a.selection))
 
     group = a.heads // a.kv_heads
     rows = min(group, _DECODE_ROWS)
@@ -133,12 +158,24 @@ def _attention(a: Any, chip: Chip) -> list[Launch]:
     if a.tokens == 1 and a.new_tokens <= 1 and problems <= FRAME.MAX_ARRIVALS:
         kernel = kernel_for("decode", rows)
         room = chip.sm_count * (_DECODE_THREADS // kernel.threads)  # wide heads have small blocks
-        pieces = max(1, min(C.MAX_SPLITS, ceil_div(a.window, kernel.threads // 2), room // problems))
+        most_seen = min(a.window, (a.chosen + 1) * a.pool) if a.selection else a.window
+        pieces = max(1, min(C.MAX_SPLITS, ceil_div(most_seen, kernel.threads // 2), room // problems))
         return [Launch(kernel, a, (pieces, a.kv_heads, ceil_div(group, rows)), kernel.threads)]
     rows = 16 if a.value_size <= 256 else 8  # whose sums must fit in the registers
     kernel = kernel_for("prefill", rows)
-    tiles = ceil_div(a.tokens * group, kernel.threads // WARP * rows)
+    warps = a.tokens * ceil_div(group, rows) if a.selection else ceil_div(a.tokens * group, rows)
+    tiles = ceil_div(warps * WARP, kernel.threads)
     return [
         _warp_each(kernel_for("prepare", rows), a, a.tokens * a.heads + 2 * a.new_tokens * a.kv_heads),
         Launch(kernel, a, (a.kv_heads, tiles), kernel.threads),
     ]
+
+
+def _indexer(a: Any, chip: Chip) -> list[Launch]:
+    store, score = (sources.indexer(stage, (a.size, a.keys.type)) for stage in ("store", "score"))
+    pools = ceil_div(a.tokens - 1, max(a.pool, 1)) + 1  # that the batch may reach into
+    launches = [_warp_each(store, a, a.tokens * a.heads + pools)]
+    if a.most_pools > a.chosen:
+        needed = ceil_div(a.most_pools * INDEXER.KEY_LANES, score.threads)
+        launches.append(Launch(score, a, (a.tokens, min(needed, ceil_div(8 * chip.sm_count, a.tokens))), score.threads))
+    return [*launches, Launch(CHOOSE_POOLS, a, (a.tokens,), CHOOSE_POOLS.threads)]

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from ...common.c_header import CDefinitions
-from ..args import SHARED_HEADERS
+from ..args import KERNEL_TABLE, SHARED_HEADERS, C
 from ..tables import TABLES_HEADER, tables_header
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -14,9 +14,9 @@ FRAME = CDefinitions(KERNELS / "frame.h")
 OPTIONS = ("-std=c++17", "-default-device")
 
 # The constants of each kernel, which launches must agree with.
-COMMON, MATVEC, MATMUL, RECURRENT, ARRAYS, ARRAY_PRODUCTS = (
+COMMON, MATVEC, MATMUL, RECURRENT, INDEXER, ARRAYS, ARRAY_PRODUCTS = (
     CDefinitions(KERNELS / f"{name}.cuh")
-    for name in ("common", "matvec", "matmul", "recurrent", "arrays", "array_products")
+    for name in ("common", "matvec", "matmul", "recurrent", "indexer", "arrays", "array_products")
 )
 WARP: int = COMMON.WARP
 MAX_BLOCK_THREADS = 1024
@@ -48,18 +48,19 @@ BEGIN_RUN = _plain("control.cuh", "begin_run", "BeginArgs")
 STAMP = _plain("control.cuh", "stamp", "BeginArgs")
 EXPORT_STAMPS = _plain("control.cuh", "export_stamps", "ExportArgs")
 EXPORT_CLOCK = _plain("control.cuh", "export_clock", "ExportArgs")
-RMS_NORM = _plain("rows.cuh", "rms_norm", "RowArgs")
-ROPE = _plain("rows.cuh", "rope", "RopeArgs")
-MAP = _plain("map.cuh", "map", "MapArgs")
-SPLICE = _plain("map.cuh", "splice", "SpliceArgs")
-CONVOLUTION = KernelSpec("wb_convolution", "recurrent.cuh", "convolution", "ConvolutionArgs", 64)
-READ_MEMORY = _plain("rows.cuh", "read_memory", "ReadArgs")
 TO_HALVES = _plain("matmul.cuh", "to_halves", "LinearArgs")
-ROUTE = _plain("experts.cuh", "route", "RouteArgs")
-COMBINE = _plain("experts.cuh", "combine", "CombineArgs")
 GROUP_SLOTS = _plain("experts.cuh", "group_slots", "LinearArgs")
 
-CacheRows = tuple[int, bool]  # their size, and whether they are q8_0
+CacheRows = tuple[int, int]  # their size and their CacheType
+_CACHE_TYPES = C.enums["CacheType"]
+_CACHE_NAMES = {C.CACHE_F16: "", C.CACHE_BF16: "bf", C.CACHE_Q8_0: "q8", C.CACHE_Q4_0: "q4"}
+
+
+def from_table(kernel: int, header: str, *sizes: int, threads: int = MAX_BLOCK_THREADS) -> KernelSpec:
+    """Return the kernel of this number in args.h, for the `sizes` that are its template's parameters."""
+    _, function, args = KERNEL_TABLE[kernel]
+    parameters = f"<{', '.join(map(str, sizes))}>" if sizes else ""
+    return KernelSpec("_".join(("wb", function, *map(str, sizes))), header, function + parameters, args, threads)
 
 
 def gather(dtype: str) -> KernelSpec:
@@ -74,15 +75,28 @@ def linear(kind: str, formats: tuple[str, ...], gated: bool) -> KernelSpec:
     return KernelSpec(name, f"{kind}.cuh", function, "LinearArgs", threads)
 
 
-def delta_rule(size: int) -> KernelSpec:
-    return KernelSpec(f"wb_delta_rule_{size}", "recurrent.cuh", f"delta_rule<{size}>", "DeltaRuleArgs", 128)
+def _cache_rows(rows: CacheRows, stride: int) -> str:
+    return f"CacheRows<{rows[0]}, {_CACHE_TYPES[rows[1]]}, {stride}>"
 
 
-def attention(stage: str, keys: CacheRows, values: CacheRows, rows: int = 16, latent: bool = False) -> KernelSpec:
+def _cache_name(rows: CacheRows) -> str:
+    return f"{rows[0]}{_CACHE_NAMES[rows[1]]}"
+
+
+def indexer(stage: str, keys: CacheRows) -> KernelSpec:
+    """`stage` is store or score."""
+    name, function = f"wb_indexer_{stage}_{_cache_name(keys)}", f"indexer_{stage}<{_cache_rows(keys, keys[0])}>"
+    warps = INDEXER.STORING_WARPS if stage == "store" else 8
+    return KernelSpec(name, "indexer.cuh", function, "IndexerArgs", WARP * warps)
+
+
+def attention(
+    stage: str, keys: CacheRows, values: CacheRows, rows: int = 16, latent: bool = False, sparse: bool = False
+) -> KernelSpec:
     """`stage` is prepare, prefill or decode. A warp takes `rows` query heads at a time: in prefill, 8 or 16."""
     sides = keys, values
-    parameters = [f"CacheRows<{size}, {str(is_q8).lower()}, {keys[0] if latent else size}>" for size, is_q8 in sides]
-    name = "_".join(["wb_attention", stage, *(f"{size}{'q8' * is_q8}" for size, is_q8 in sides), *["latent"] * latent])
+    parameters = [_cache_rows(side, keys[0] if latent else side[0]) for side in sides]
+    name = "_".join(["wb_attention", stage, *map(_cache_name, sides), *["latent"] * latent])
     warps = 8 if stage == "prepare" else 4
     if stage == "prefill":
         parameters.append(str(rows // 8))
@@ -90,6 +104,9 @@ def attention(stage: str, keys: CacheRows, values: CacheRows, rows: int = 16, la
         warps = min(8, 8192 // (rows * values[0]))  # their partial results must fit in 48 KiB
         parameters += [str(rows), str(warps)]
         name += f"_x{rows}"
+    if stage != "prepare":
+        parameters.append(str(sparse).lower())
+        name += "_sparse" * sparse
     return KernelSpec(
         name, "attention.cuh", f"attention_{stage}<{', '.join(parameters)}>", "AttentionArgs", WARP * warps
     )

@@ -34,3 +34,9 @@ static inline void prepare_head(const HeadArgs *h, Turns *turns, int position, c
         *second = a * turns->sin[i] + b * turns->cos[i];
     }
 }
+
+/* This worker's share of [tokens][heads][size]. Neighbouring heads have the same position, and so the same turns. */
+static inline void prepare_heads(Worker *w, const HeadArgs *h, const float *x, int tokens, int heads, int size, float *out) {
+    Turns turns = {0};
+    FOR_SHARE(i, w, tokens * heads) prepare_head(h, &turns, w->position + i / heads, x + (size_t)i * size, size, out + (size_t)i * size);
+}

@@ -19,6 +19,10 @@
 #define SLICE_NS 1000000   /* a yield that takes longer has let another program run */
 #define CROWDED_NS 100000000
 
+#define X(name, function, Args) KERNEL_##name,
+typedef enum { KERNELS(X) } Kernel;
+#undef X
+
 typedef struct {
     int kernel;
     const void *args;
@@ -115,7 +119,7 @@ int next_task(Worker *w, int total) {
     return -1;
 }
 
-static void run_other(Worker *w, const OtherArgs *a) { ((void (*)(Worker *, const void *))a->function)(w, a->args); }
+void run_other(Worker *w, const OtherArgs *a) { ((void (*)(Worker *, const void *))a->function)(w, a->args); }
 
 /* Returns how many calls were made. */
 static int run_calls(Worker *w) {
@@ -128,19 +132,9 @@ static int run_calls(Worker *w) {
     for (int n = 0; n < count; n++) {
         if (stamps) stamps[2 * n] = clock_ns();
         switch ((Kernel)calls[n].kernel) {
-        case KERNEL_GATHER: gather(w, calls[n].args); break;
-        case KERNEL_LINEAR: linear(w, calls[n].args); break;
-        case KERNEL_NORM: rms_norm(w, calls[n].args); break;
-        case KERNEL_ROPE: rope(w, calls[n].args); break;
-        case KERNEL_MAP: map(w, calls[n].args); break;
-        case KERNEL_ATTENTION: attention(w, calls[n].args); break;
-        case KERNEL_ROUTE: route(w, calls[n].args); break;
-        case KERNEL_COMBINE: combine(w, calls[n].args); break;
-        case KERNEL_READ: read_memory(w, calls[n].args); break;
-        case KERNEL_SPLICE: splice(w, calls[n].args); break;
-        case KERNEL_CONVOLUTION: convolution(w, calls[n].args); break;
-        case KERNEL_DELTA_RULE: delta_rule(w, calls[n].args); break;
-        case KERNEL_OTHER: run_other(w, calls[n].args); break;
+#define X(name, function, Args) case KERNEL_##name: function(w, calls[n].args); break;
+            KERNELS(X)
+#undef X
         }
         if (w->index == 0 && clock_ns() >= deadline) atomic_store(&w->pool->pause_phase[(w->phase + 1) % 2], w->phase + 1);
         barrier(w);

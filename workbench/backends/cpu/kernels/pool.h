@@ -35,18 +35,14 @@ int next_task(Worker *w, int total);
 
 #define FOR_TASKS(task, w, total) for (int task; (task = next_task(w, total)) >= 0;)
 
-void gather(Worker *w, const GatherArgs *a);
-void linear(Worker *w, const LinearArgs *a);
-void rms_norm(Worker *w, const RowArgs *a);
-void rope(Worker *w, const RopeArgs *a);
-void map(Worker *w, const MapArgs *a);
-void splice(Worker *w, const SpliceArgs *a);
-void convolution(Worker *w, const ConvolutionArgs *a);
-void delta_rule(Worker *w, const DeltaRuleArgs *a);
-void attention(Worker *w, const AttentionArgs *a);
-void route(Worker *w, const RouteArgs *a);
-void combine(Worker *w, const CombineArgs *a);
-void read_memory(Worker *w, const ReadArgs *a);
+static inline int share_start(const Worker *w, int total, int index) { return (int64_t)total * index / w->count; }
+
+/* An even share in place of tasks, for work that neighbours have in common. */
+#define FOR_SHARE(i, w, total) for (int i = share_start(w, total, w->index); i < share_start(w, total, w->index + 1); i++)
+
+#define X(name, function, Args) void function(Worker *w, const Args *a);
+KERNELS(X)
+#undef X
 
 /* 1 / sqrt(mean(x^2) + epsilon) */
 float inverse_rms(const float *x, int size, float epsilon);

@@ -1,7 +1,8 @@
-/* Kernels that pass once over their rows: gather and RMS norm. */
+/* Kernels that pass once over their rows: gathers and RMS norm. */
 #include <math.h>
 
 #include "formats.h"
+#include "indices.h"
 #include "pool.h"
 
 #define TASK_FLOATS 4096
@@ -37,6 +38,13 @@ void gather(Worker *w, const GatherArgs *a) {
     }
 }
 
+void ngrams(Worker *w, const NgramArgs *a) {
+    FOR_SHARE(i, w, a->tokens * a->heads) ((int *)a->rows.ids)[i] = ngram_row(a, w->position, i / a->heads, i % a->heads);
+    barrier(w);
+    if (w->index == 0) keep_last_tokens(a, w->position);
+    gather(w, &a->rows);
+}
+
 float inverse_rms(const float *x, int size, float epsilon) {
     vf squares = {0};
     for (int i = 0; i < size; i += LANES) {
@@ -46,16 +54,16 @@ float inverse_rms(const float *x, int size, float epsilon) {
     return 1 / sqrtf(vsum(squares) / size + epsilon);
 }
 
-static void norm_row(const RowArgs *a, const float *x, float *out) {
-    float scale = inverse_rms(x, a->size, a->epsilon);
-    for (int i = 0; i < a->size; i++) out[i] = x[i] * scale * a->weight[i];
+static void norm_row(const RowArgs *a, size_t row) {
+    const float *x = a->x + row * a->size, *weight = a->weight + row % a->groups * a->size;
+    float scale = inverse_rms(x, a->size, a->epsilon), *out = a->out + row * a->size;
+    for (int i = 0; i < a->size; i++) out[i] = x[i] * scale * weight[i];
 }
 
 void rms_norm(Worker *w, const RowArgs *a) {
     int step = ceil_div(TASK_FLOATS, a->size);
     FOR_TASKS(task, w, ceil_div(a->rows, step))
-        for (int row = task * step; row < min_int(a->rows, (task + 1) * step); row++)
-            norm_row(a, a->x + (size_t)row * a->size, a->out + (size_t)row * a->size);
+        for (int row = task * step; row < min_int(a->rows, (task + 1) * step); row++) norm_row(a, row);
 }
 
 void read_memory(Worker *w, const ReadArgs *a) {

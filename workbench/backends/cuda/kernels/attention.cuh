@@ -1,11 +1,14 @@
-// Causal attention over an f16 or q8_0 cache, on tensor cores, with online softmax.
+// Causal attention over a KV cache, on tensor cores, with online softmax.
 //
 // The query heads that share a KV head are rows of one product, so a key is read once for all of them.
 // A warp takes 16 positions at a time, loaded 16 bytes per lane straight into fragments: the order of
 // dimensions does not matter to a dot product, and is undone for the values when they are written.
+//
+// SPARSE attention treats a token's selected positions as if they were the whole context, and looks up their slots.
 #pragma once
 
 #include "cache.cuh"
+#include "indices.h"
 #include "mma.cuh"
 
 constexpr int POSITIONS = 16;
@@ -17,7 +20,7 @@ DEVICE int slot_of(const AttentionArgs &a, int position) { return position < a.c
 
 // A warp's running attention for 8 * HALVES rows. A lane holds parts of rows lane / 4 and lane / 4 + 8.
 // The result so far is sums / total, with weights 2^(score - top).
-template <class Keys, class Values, int HALVES> struct Running {
+template <class Keys, class Values, int HALVES, bool SPARSE> struct Running {
     static constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
     static constexpr int KEY_LOADS = ceil_div(KEY, 32), VALUE_LOADS = ceil_div(VALUE, 64);
     // Where queries, sums and a whole tile would not fit in the registers, only the sums stay there.
@@ -25,6 +28,7 @@ template <class Keys, class Values, int HALVES> struct Running {
     const u16 *queries[HALVES];
     uint4 q[2][WIDE ? 1 : KEY_LOADS] = {};
     int visible[HALVES];  // each row's own position, plus one
+    Selected selected;    // if SPARSE
     float top[2] = {-1e30f, -1e30f}, total[2] = {}, sums[VALUE_LOADS][8][2 * HALVES] = {};
 
     DEVICE uint4 load_query(int half, int c) const { return load_halves8<KEY>(queries[half], 32 * c + lane_id() % 4 * 8); }
@@ -44,9 +48,13 @@ template <class Keys, class Values, int HALVES> struct Running {
     // `start` is a multiple of POSITIONS, so a tile does not wrap around. Nothing is read outside [first, last].
     DEVICE void add_tile(const AttentionArgs &a, const Keys &keys, const Values &values, int start, int first, int last) {
         int g = lane_id() / 4, t = lane_id() % 4, shift = start - slot_of(a, start);
-        auto slot = [&](int i) { return min(max(start + i, first), last) - shift; };
-        auto load_key = [&](int n, int c) { return keys.load(slot(8 * n + g), 32 * c + 8 * t); };
-        auto load_value = [&](int i, int c) { return values.load(slot(i / 2 * 8 + 2 * t + i % 2), 64 * c + 8 * g); };
+        auto slot = [&](int i) {
+            int position = min(max(start + i, first), last);
+            return SPARSE ? selected_position(&selected, position) : position - shift;
+        };
+        int key_slots[2] = {slot(g), slot(8 + g)}, value_slots[4] = {slot(2 * t), slot(2 * t + 1), slot(8 + 2 * t), slot(9 + 2 * t)};
+        auto load_key = [&](int n, int c) { return keys.load(key_slots[n], 32 * c + 8 * t); };
+        auto load_value = [&](int i, int c) { return values.load(value_slots[i], 64 * c + 8 * g); };
         uint4 v[4][VALUE_LOADS];
         float scores[2][4] = {};
         if constexpr (WIDE) {
@@ -113,7 +121,7 @@ DEVICE void store_in_cache(const AttentionArgs &a, bool is_key, int token, int k
 DEVICE float sink_weight(const AttentionArgs &a, int head, float top) { return a.sinks ? exp2f(a.sinks[head] * LOG2_E - top) : 0; }
 
 template <class Keys, class Values> constexpr int SPARE_FLOATS =
-    Keys::WIDTH + Values::WIDTH == 4 ? 1 : Keys::SIZE > Values::SIZE ? Keys::SIZE : Values::SIZE;
+    !Keys::SCALED && !Values::SCALED ? 1 : Keys::SIZE > Values::SIZE ? Keys::SIZE : Values::SIZE;
 
 // ---- Many tokens: two launches ----
 
@@ -133,22 +141,28 @@ template <class Keys, class Values> DEVICE void attention_prepare(const Attentio
     }
 }
 
-// A warp takes 8 * HALVES rows of KV head blockIdx.x. The last rows see the most, so they start first.
-template <class Keys, class Values, int HALVES> DEVICE void attention_prefill(const AttentionArgs &a, const Frame &frame) {
+// A warp takes 8 * HALVES rows of KV head blockIdx.x, which if SPARSE are of one token. The last rows see the most,
+// so they start first.
+template <class Keys, class Values, int HALVES, bool SPARSE> DEVICE void attention_prefill(const AttentionArgs &a, const Frame &frame) {
     constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
     Span span(frame);
     int position = control_of(frame)->position, group = a.heads / a.kv_heads, rows = a.tokens * group;
-    int first = ((gridDim.y - 1 - blockIdx.y) * (blockDim.x / WARP) + warp_id()) * 8 * HALVES;
+    int job = (gridDim.y - 1 - blockIdx.y) * (blockDim.x / WARP) + warp_id(), first = job * 8 * HALVES;
+    if constexpr (SPARSE) {
+        int jobs = ceil_div(group, 8 * HALVES), token = job / jobs;
+        first = token * group + job % jobs * 8 * HALVES, rows = min(rows, (token + 1) * group);
+    }
     if (first < rows) {
-        Running<Keys, Values, HALVES> running;
+        Running<Keys, Values, HALVES, SPARSE> running;
+        int oldest = oldest_seen(a, position + first / group), last = position + min(first + 8 * HALVES - 1, rows - 1) / group;
+        if constexpr (SPARSE) running.selected = selected_by(&a, first / group, last), last = running.selected.count - 1;
         u64 heads[HALVES];
         UNROLL for (int h = 0; h < HALVES; h++) {
             int row = min(first + 8 * h + lane_id() / 4, rows - 1);
             heads[h] = (u64)(row / group) * a.heads + blockIdx.x * group + row % group;
-            running.set_row(h, (const u16 *)a.workspace + heads[h] * KEY, position + row / group + 1);
+            running.set_row(h, (const u16 *)a.workspace + heads[h] * KEY, SPARSE ? last + 1 : position + row / group + 1);
         }
         u64 slot = (u64)blockIdx.x * a.capacity;
-        int oldest = oldest_seen(a, position + first / group), last = position + min(first + 8 * HALVES - 1, rows - 1) / group;
         for (int start = oldest / POSITIONS * POSITIONS; start <= last; start += POSITIONS)
             running.add_tile(a, Keys(a.keys, slot), Values(a.values, slot), start, oldest, last);
         UNROLL for (int h = 0; h < HALVES; h++) {
@@ -172,7 +186,8 @@ struct Merged {
 
 // The grid is (piece of the context, KV head, ROWS of its query heads). Warps interleave over the block's
 // piece and merge through shared memory; the last block to finish merges the pieces.
-template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_decode(const AttentionArgs &a, const Frame &frame) {
+template <class Keys, class Values, int ROWS, int WARPS, bool SPARSE>
+DEVICE void attention_decode(const AttentionArgs &a, const Frame &frame) {
     constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
     constexpr int ROUND = WARPS * POSITIONS;  // a tile for each warp; up to two, merging blocks costs more than it saves
     __shared__ float spare[2][SPARE_FLOATS<Keys, Values>];
@@ -182,13 +197,14 @@ template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_d
 
     // The position was set before the graph began, so it may be read ahead of the predecessor's end.
     int position = *(volatile int *)&control_of(frame)->position, group = a.heads / a.kv_heads;
-    int oldest = oldest_seen(a, position), origin = oldest / POSITIONS * POSITIONS;
-    int seen = position + 1 - origin, length = max(seen > 2 * ROUND ? ROUND : seen, ceil_div(seen, gridDim.x * POSITIONS) * POSITIONS);
-    int pieces = (position - origin) / length + 1, first = origin + blockIdx.x * length, last = min(first + length - 1, position);
+    Selected selected = SPARSE ? selected_by(&a, 0, position) : Selected{};
+    int newest = SPARSE ? selected.count - 1 : position, oldest = oldest_seen(a, position), origin = oldest / POSITIONS * POSITIONS;
+    int seen = newest + 1 - origin, length = max(seen > 2 * ROUND ? ROUND : seen, ceil_div(seen, gridDim.x * POSITIONS) * POSITIONS);
+    int pieces = (newest - origin) / length + 1, first = origin + blockIdx.x * length, last = min(first + length - 1, newest);
     int rows = min(ROWS, group - (int)blockIdx.z * ROWS), head = blockIdx.y * group + blockIdx.z * ROWS;
     Keys keys(a.keys, (u64)blockIdx.y * a.capacity);
     Values values(a.values, (u64)blockIdx.y * a.capacity);
-    if (threadIdx.x == 0 && first < last) {
+    if (!SPARSE && threadIdx.x == 0 && first < last) {
         int slot = slot_of(a, first), count = min(min(last - first, 2 * ROUND), a.capacity - slot);
         keys.request(slot, count);
         if (a.values.data != a.keys.data) values.request(slot, count);
@@ -196,15 +212,16 @@ template <class Keys, class Values, int ROWS, int WARPS> DEVICE void attention_d
     Span span(frame);
     if (first > last) return;
 
-    for (int job = warp_id(); job < rows + (last == position ? 2 * a.new_tokens : 0); job += WARPS) {
+    for (int job = warp_id(); job < rows + (last == newest ? 2 * a.new_tokens : 0); job += WARPS) {
         if (job >= rows) store_in_cache<Keys, Values>(a, job == rows, 0, blockIdx.y, position, spare[job - rows]);
         else prepare_head(a.q_head, position, a.q + (head + job) * KEY, KEY, [&](int i, float x) { queries[job][i] = saturate_to_half(x); });
     }
     __syncthreads();
 
-    Running<Keys, Values, 1> running;
+    Running<Keys, Values, 1, SPARSE> running;
+    running.selected = selected;
     int row = lane_id() / 4;
-    running.set_row(0, queries[min(row, rows - 1)], position + 1);
+    running.set_row(0, queries[min(row, rows - 1)], newest + 1);
     for (int start = first + warp_id() * POSITIONS; start <= last; start += ROUND)
         running.add_tile(a, keys, values, start, oldest, last);
     float total = running.row_total(0);

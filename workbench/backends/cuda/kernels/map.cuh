@@ -26,6 +26,8 @@ DEVICE void map(const MapArgs &a, const Frame &frame) {
         case MAP_ADD: x += y; break;
         case MAP_SIGMOIDGATE: x *= logistic(y); break;
         case MAP_SOFTCAP: x = y * tanhf(x / y); break;
+        case MAP_SQUAREDRELU: x = x < 0 ? 0 : x * x; break;
+        case MAP_SCALEDSILU: x = silu(x * y); break;
         default: x = apply_gate(a.function, x, y);
         }
         a.out[at] = x;

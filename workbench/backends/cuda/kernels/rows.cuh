@@ -24,11 +24,11 @@ template <Format FORMAT> DEVICE void gather(const GatherArgs &a, const Frame &fr
 // One block per row.
 DEVICE void rms_norm(const RowArgs &a, const Frame &frame) {
     Span span(frame);
-    const float *x = a.x + (u64)blockIdx.x * a.size;
+    const float *x = a.x + (u64)blockIdx.x * a.size, *weight = a.weight + blockIdx.x % a.groups * a.size;
     float squares = 0, *out = a.out + (u64)blockIdx.x * a.size;
     for (int i = threadIdx.x; i < a.size; i += blockDim.x) squares += x[i] * x[i];
     float factor = inverse_rms(reduce_block<Sum>(squares, 0), a.size, a.epsilon);
-    for (int i = threadIdx.x; i < a.size; i += blockDim.x) out[i] = x[i] * factor * a.weight[i];
+    for (int i = threadIdx.x; i < a.size; i += blockDim.x) out[i] = x[i] * factor * weight[i];
 }
 
 // One warp per head.
