@@ -216,6 +216,9 @@ def test_generic_keys_that_change_the_logits_are_refused_by_name(name, key, harm
         ("granite-3.3-8b", 8),
         ("phi4-14b", 15),
         ("minimax-m2", 229),
+        ("qwen3.8-flash-next", 177),
+        ("nemotron-nano-9b", 9),
+        ("nemotron-3-nano-30b-a3b", 32),
     ],
 )
 def test_shapes_have_the_size_of_their_models(name, billions):

@@ -42,9 +42,6 @@ def test_llama_cpps_test_models_are_built_or_refused_by_their_architecture(tmp_p
             model.tensors = {name: Blank(name, t.dtype, t.shape) for name, t in model.tensors.items()}
             assert build_program(model).logits.width == 128
             built.add(architecture)
-        elif architecture in ("qwen4exp", "nemotron_h", "nemotron_h_moe"):
-            with pytest.raises(wb.UnsupportedError, match=f"architecture '{architecture}' is not supported"):
-                build_program(outline(path))
     assert built == set(ARCHITECTURES)
 
 

@@ -6,6 +6,8 @@ from .metadata import Metadata
 
 MAX_BLOCKS = 4096
 MAX_LENGTH = 2**16  # of a head: RoPE's frequencies are made before any tensor's shape is checked
+# Their blocks are attention, a state or an FFN alone, so the other counts are 0. They have no RoPE.
+_ONE_PART_A_BLOCK = ("nemotron_h", "nemotron_h_moe")
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,11 @@ class RopeConfig:
     attention_factor: float
     beta_fast: float
     beta_slow: float
+
+
+_NO_ROPE = RopeConfig(
+    dims=0, base=10_000, scaling="none", factor=1, original_context=0, attention_factor=1, beta_fast=32, beta_slow=1
+)
 
 
 @dataclass(frozen=True)
@@ -49,13 +56,15 @@ def read_config(metadata: Metadata, vocab_size: int) -> Config:
     arch = metadata.text("general.architecture")
     width = metadata.integer(f"{arch}.embedding_length")
     blocks = metadata.integer(f"{arch}.block_count", most=MAX_BLOCKS)
-    block_heads = metadata.per_block(f"{arch}.attention.head_count", blocks)
+    has_one_part = arch in _ONE_PART_A_BLOCK
+    least = 0 if has_one_part else 1
+    block_heads = metadata.per_block(f"{arch}.attention.head_count", blocks, least=least)
     heads = max(block_heads)
     block_kv_heads = metadata.per_block(f"{arch}.attention.head_count_kv", blocks, heads, least=0)
     for own, shared in zip(block_heads, block_kv_heads, strict=True):
         if own % (shared or 1):
             raise metadata.error(f"{own} attention heads cannot share {shared} KV heads evenly")
-    head_size = metadata.integer(f"{arch}.attention.key_length", width // heads, most=MAX_LENGTH)
+    head_size = metadata.integer(f"{arch}.attention.key_length", width // max(heads, 1), most=MAX_LENGTH)
     context = metadata.integer(f"{arch}.context_length", 4096)
     experts = metadata.integer(f"{arch}.expert_count", 0, least=0)
     experts_used = expert_widths = (0,) * blocks
@@ -67,8 +76,11 @@ def read_config(metadata: Metadata, vocab_size: int) -> Config:
                 f"{arch}.expert_used_count is {max(experts_used)}, but must lie between 1 and {experts}"
             )
     expert_width = max(expert_widths)
-    ffn_widths = metadata.per_block(f"{arch}.feed_forward_length", blocks, expert_width or None)
+    ffn_widths = metadata.per_block(f"{arch}.feed_forward_length", blocks, expert_width or None, least)
     ffn_width = max(ffn_widths)
+    epsilon = f"{arch}.attention.layer_norm_rms_epsilon"
+    if has_one_part and epsilon not in metadata:
+        epsilon = f"{arch}.attention.layer_norm_epsilon"
     return Config(
         blocks=blocks,
         width=width,
@@ -79,8 +91,8 @@ def read_config(metadata: Metadata, vocab_size: int) -> Config:
         value_size=metadata.integer(f"{arch}.attention.value_length", head_size),
         vocab_size=vocab_size,
         trained_context=context,
-        norm_epsilon=metadata.real(f"{arch}.attention.layer_norm_rms_epsilon"),
-        rope=_read_rope(metadata, f"{arch}.rope", head_size, context),
+        norm_epsilon=metadata.real(epsilon),
+        rope=_NO_ROPE if has_one_part else _read_rope(metadata, f"{arch}.rope", head_size, context),
         experts=experts,
         experts_used=max(experts_used),
         expert_width=expert_width or (ffn_width if experts else 0),

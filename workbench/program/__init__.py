@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..errors import UnsupportedError
 from ..model import Model
-from . import deepseek, delta_net, gemma, gpt_oss, granite, llama
+from . import deepseek, delta_net, gemma, gpt_oss, granite, llama, nemotron, qwen4
 from .builder import Builder, Program
 
 __all__ = ["ARCHITECTURES", "Program", "build_program"]
@@ -25,6 +25,9 @@ ARCHITECTURES: dict[str, Callable[[Builder], Program]] = {
     "qwen3next": delta_net.qwen_hybrid,
     "qwen35": delta_net.qwen_hybrid,
     "qwen35moe": delta_net.qwen_hybrid,
+    "qwen4exp": qwen4.qwen4exp,
+    "nemotron_h": nemotron.nemotron_h,
+    "nemotron_h_moe": nemotron.nemotron_h,
     "gemma3": gemma.gemma3,
     "gemma4": gemma.gemma4,
     "granite": granite.granite,

@@ -2,17 +2,24 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import WeightValueError
 from ..model import Tensor
 from ..model.config import RopeConfig
-from ..opset import Attention, KVSpec, Rope, Rotation, Value
+from ..opset import Attention, KVSpec, Rope, Rotation, SparseAttention, Value
 from .builder import Builder
 
-_INTERLEAVED_SECTIONS = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
+_INTERLEAVED_SECTIONS = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4exp")
+
+
+class Selection(NamedTuple):
+    """An indexer's choice of pools, each of `pool` positions."""
+
+    chosen: Value
+    pool: int
 
 
 def rotation(
@@ -106,9 +113,11 @@ def windows(b: Builder, period: int | None, default: int | None = None) -> list[
 def head_counts(b: Builder) -> tuple[int, int]:
     """The block's query heads and KV heads."""
     assert b.layer is not None
-    if not b.config.block_kv_heads[b.layer]:
-        raise b.metadata.error(f"{b.key('attention.head_count_kv')} is 0 in block {b.layer}, which has attention")
-    return b.config.block_heads[b.layer], b.config.block_kv_heads[b.layer]
+    heads, kv_heads = b.config.block_heads[b.layer], b.config.block_kv_heads[b.layer]
+    if not heads or not kv_heads:
+        key = b.key("attention.head_count_kv" if heads else "attention.head_count")
+        raise b.metadata.error(f"{key} is 0 in block {b.layer}, which has attention")
+    return heads, kv_heads
 
 
 def project_heads(b: Builder, x: Value, *widths: int) -> list[Value]:
@@ -124,7 +133,14 @@ def project_heads(b: Builder, x: Value, *widths: int) -> list[Value]:
 
 
 def attend(
-    b: Builder, cache: KVSpec, rope: Rotation | None, scale: float, q: Value, *new: Value, **fields: Any
+    b: Builder,
+    cache: KVSpec,
+    rope: Rotation | None,
+    scale: float,
+    q: Value,
+    *new: Value,
+    selection: Selection | None = None,
+    **fields: Any,
 ) -> Value:
     """RoPE and attention. `new` is what goes into the cache: K and V, K alone, or nothing."""
     rotated = [q, *new[:1]]
@@ -132,7 +148,10 @@ def attend(
         sides = zip("qk", rotated, (rope, replace(rope, temperature=0.0)), strict=False)
         rotated = [b.emit(Rope, f"{name}_rotated", x.width, x, rotation=turns) for name, x, turns in sides]
     width = q.width // cache.head_size * cache.value_size
-    return b.emit(Attention, "attention", width, *rotated, *new[1:], cache=cache, scale=scale, **fields)
+    inputs, fields = [*rotated, *new[1:]], fields | {"cache": cache, "scale": scale}
+    if selection:
+        return b.emit(SparseAttention, "attention", width, *inputs, selection.chosen, pool=selection.pool, **fields)
+    return b.emit(Attention, "attention", width, *inputs, **fields)
 
 
 def self_attention(
@@ -145,6 +164,7 @@ def self_attention(
     sinks: Tensor | None = None,
     gated: bool = False,
     norm_per_head: bool = True,
+    selection: Selection | None = None,
 ) -> Value:
     """With `gated`, each head of Q is followed by a gate for that head's result."""
     c, (heads, kv_heads) = b.config, head_counts(b)
@@ -158,7 +178,7 @@ def self_attention(
         size = c.head_size if norm_per_head else None
         q, k = b.rms_norm(q, "attn_q_norm", size), b.rms_norm(k, "attn_k_norm", size)
     cache = KVSpec(b.full_name("kv"), b.layer, kv_heads, c.head_size, c.value_size, window=window)
-    mixed = attend(b, cache, rope, scale or c.head_size**-0.5, q, k, v, sinks=sinks)
+    mixed = attend(b, cache, rope, scale or c.head_size**-0.5, q, k, v, selection=selection, sinks=sinks)
     if gate:
         mixed = b.map("SigmoidGate", "attention_gated", mixed, gate)
     return b.linear(b.needed_onward(mixed), "attn_output", c.width)

@@ -7,6 +7,7 @@ import numpy as np
 from ..model import Tensor
 from ..opset import Combine, Experts, Linear, Projection, Route, Routing, Value
 from ..opset.limits import MAX_EXPERTS
+from ..opset.reference import GATES
 from .builder import Builder
 
 _SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func
@@ -35,8 +36,9 @@ def _ffn(b: Builder, x: Value, width: int, gate: str, suffix: str) -> Value:
     return b.linear(b.map(gate, f"ffn_hidden{suffix}", *sides), f"ffn_down{suffix}", x.width)
 
 
-def router(b: Builder, x: Value) -> Value:
-    experts = b.config.experts
+def router(b: Builder, x: Value, experts: int = 0) -> Value:
+    """Return the logits of this many experts, by default the file's count."""
+    experts = experts or b.config.experts
     if not experts:
         raise b.metadata.error(f"{b.key('expert_count')} must be 1 or more")
     if experts > MAX_EXPERTS:
@@ -65,30 +67,43 @@ def expert_width(b: Builder) -> int:
 
 
 def mixture_of_experts(b: Builder, x: Value, logits: Value, gate: str = "SwiGLU", **choice: Any) -> Value:
-    """`choice` is fields of Route, beside those that the file gives in the same way for every architecture."""
+    """Gated experts, with the file's counts and widths. `choice` is as for `routed_experts`."""
     c, width, summed = b.config, expert_width(b), _summed_experts(b)
     if b.stored("ffn_up_exps.weight") and not any("ffn_gate_exps." in name for name in b.model.tensors):
         raise b.refusal("experts that have no gate (ffn_gate_exps)")
-    merged = b.has("ffn_gate_up_exps.weight")
-    first_rows = {"ffn_gate_up_exps": 2 * width} if merged else {"ffn_gate_exps": width, "ffn_up_exps": width}
-    scales = {name: b.optional_vector(f"{name}.scale", c.experts) for name in (*first_rows, "ffn_down_exps")}
+    routing = Routing(b.full_name("expert use"), b.layer, x.width, c.experts, c.experts_used)
+    return routed_experts(b, x, logits, routing, width, gate, summed, **choice)
+
+
+def routed_experts(
+    b: Builder, x: Value, logits: Value, routing: Routing, width: int, function: str, summed: int = 0, **choice: Any
+) -> Value:
+    """Return the weighted sum of the chosen experts, or of the best `summed` of them.
+
+    They have a gate matrix if `function` is a gate. `choice` is fields of Route, beside those that the file
+    gives in the same way for every architecture.
+    """
+    first_rows = {"ffn_gate_exps": width, "ffn_up_exps": width} if function in GATES else {"ffn_up_exps": width}
+    if merged := function in GATES and b.has("ffn_gate_up_exps.weight"):
+        first_rows = {"ffn_gate_up_exps": 2 * width}
+    scales = {name: b.optional_vector(f"{name}.scale", routing.experts) for name in (*first_rows, "ffn_down_exps")}
 
     # The down projection's scales go into the weights of the sum.
     usual = {"scale": b.real("expert_weights_scale", 0.0) or 1.0, "expert_scales": scales["ffn_down_exps"]}
-    routing = Routing(b.full_name("expert use"), b.layer, x.width, c.experts, c.experts_used)
-    routed = b.emit(Route, "routed", routing.row_width, x, logits, routing=routing, **(usual | _groups(b) | choice))
+    settings = usual | _groups(b, routing) | choice
+    routed = b.emit(Route, "routed", routing.row_width, x, logits, routing=routing, **settings)
     factors = {name: _of_chosen(b, name, scale, routed, routing) for name in first_rows if (scale := scales[name])}
 
     def experts(name: str, rows: int, columns: int, *inputs: Value) -> Value:
-        projection = b.before_scaling(b.projection(name, c.experts, rows, columns), scales[name])
-        y = b.emit(Experts, name, c.experts_used * rows, *inputs, routed, projections=(projection,), routing=routing)
+        projection = b.before_scaling(b.projection(name, routing.experts, rows, columns), scales[name])
+        y = b.emit(Experts, name, routing.used * rows, *inputs, routed, projections=(projection,), routing=routing)
         return b.map("Mul", f"{name}_scaled", y, factors[name]) if name in factors else y
 
     sides = [experts(name, rows, x.width) for name, rows in first_rows.items()]
     if merged:
-        sides = b.split(sides[0], c.experts_used, ffn_gate_exps=width, ffn_up_exps=width)
-    slots = experts("ffn_down_exps", x.width, width, b.map(gate, "ffn_hidden_exps", *sides))
-    if summed < c.experts_used:
+        sides = b.split(sides[0], routing.used, ffn_gate_exps=width, ffn_up_exps=width)
+    slots = experts("ffn_down_exps", x.width, width, b.map(function, "ffn_hidden_exps", *sides))
+    if 0 < summed < routing.used:
         slots = b.splice("ffn_best_exps", 1, (slots, range(summed * x.width)))
     return b.emit(Combine, "ffn_combined", x.width, slots, routed, routing=routing)
 
@@ -111,22 +126,25 @@ def _of_chosen(b: Builder, name: str, values: Tensor, routed: Value, routing: Ro
     return b.emit(Experts, f"{name}_scales", routing.used, routed, projections=(projection,), routing=routing)
 
 
-def _groups(b: Builder) -> dict[str, int]:
-    c = b.config
+def _groups(b: Builder, routing: Routing) -> dict[str, int]:
+    experts, chosen = routing.experts, routing.used
     if (groups := b.integer("expert_group_count", 0, least=0)) <= 1:
         return {}
     used = b.integer("expert_group_used_count", most=groups)
-    if c.experts % groups or c.experts // groups * used < c.experts_used:
-        raise b.metadata.error(f"{c.experts_used} of {c.experts} experts cannot come from {used} of {groups} groups")
+    if experts % groups or experts // groups * used < chosen:
+        raise b.metadata.error(f"{chosen} of {experts} experts cannot come from {used} of {groups} groups")
     return {"groups": groups, "groups_used": used}
 
 
 def head(b: Builder, x: Value) -> Value:
+    return logits_of(b, b.rms_norm(x, "output_norm"))
+
+
+def logits_of(b: Builder, x: Value) -> Value:
     vocab = b.config.vocab_size
     b.ignore("cls.", "dense_2.", "dense_3.")  # heads that classify or embed a text
     if b.model.architecture == "qwen3vl" and (stored := b.stored("output.weight")) and stored.rows < vocab:
         raise b.refusal("a head for only a part of the vocabulary (output.weight)")
-    x = b.rms_norm(x, "output_norm")
     if b.has("output.weight"):
         return b.linear(x, "output", vocab)
     tied = Projection(b.tensor("token_embd.weight", vocab, x.width), b.optional_vector("output.bias", vocab))

@@ -125,6 +125,7 @@ class Builder(OpList):
         self.model, self.config, self.metadata = model, model.config, model.metadata
         super().__init__(last=self.config.blocks - self.config.predictors - 1)
         self._unused = {name for name in model.tensors if not name.endswith(_RANGE_SCALES)}
+        self._hidden: set[str] = set()
 
     def blocks(self) -> Iterator[int]:
         for layer in range(self._last + 1):
@@ -151,7 +152,7 @@ class Builder(OpList):
         return UnsupportedError(f"{self.model.name}: {self.model.architecture} with {variant} is not supported")
 
     def has(self, name: str) -> bool:
-        return self.full_name(name) in self.model.tensors
+        return self.full_name(name) in self.model.tensors and self.full_name(name) not in self._hidden
 
     def stored(self, name: str) -> Tensor | None:
         """Return the file's tensor, unchecked, to tell variants apart by."""
@@ -161,6 +162,11 @@ class Builder(OpList):
         """Allow the file to have tensors that decoding does not need."""
         full = tuple(map(self.full_name, prefixes))
         self._unused = {name for name in self._unused if not name.startswith(full)}
+
+    def hide(self, *names: str) -> None:
+        """Treat these optional tensors as absent."""
+        self._hidden.update(map(self.full_name, names))
+        self.ignore(*names)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         name = self.full_name(name)
@@ -221,6 +227,10 @@ class Builder(OpList):
         """Of each run of `size` numbers, by default the row, with the file's weight `name` unless given one."""
         norm = Norm(weight or self.vector(f"{name}.weight", size or x.width), self.config.norm_epsilon)
         return self.emit(RMSNorm, name, x.width, x, norm=norm)
+
+    def grouped_norm(self, x: Value, name: str, groups: int, weight: Tensor) -> Value:
+        """Of each of a row's `groups` equal runs, with its own share of `weight`."""
+        return self.emit(RMSNorm, name, x.width, x, norm=Norm(weight, self.config.norm_epsilon, groups))
 
     def finish(self, logits: Value) -> Program:
         if self._unused:  # running without it would give wrong logits

@@ -1,5 +1,7 @@
 """qwen3next, qwen35 and qwen35moe: gated delta nets, with gated attention in every few blocks."""
 
+from typing import Any
+
 from ..opset import Convolution, DeltaRule, StateSpec, Value
 from ..opset.limits import MAX_STATE_SIZE, MAX_TAPS
 from .attention import rotation, self_attention
@@ -8,38 +10,73 @@ from .builder import Builder, Program
 
 
 def qwen_hybrid(b: Builder) -> Program:
-    c, rope = b.config, rotation(b)
-    if (key := b.key("attention.recurrent_layers")) in b.metadata:
-        recurrent = list(map(bool, b.metadata.per_block(key, c.blocks, least=0)))
-    else:
-        interval = b.integer("full_attention_interval", 4)
-        recurrent = [(layer + 1) % interval > 0 for layer in range(c.blocks)]
+    c, rope, recurrent = b.config, rotation(b), recurrent_blocks(b)
     x = b.embed("token_embd", c.width)
     for layer in b.blocks():
         h = b.rms_norm(x, "attn_norm")
-        mixed = _delta_net(b, h) if recurrent[layer] else self_attention(b, h, rope, qk_norm=True, gated=True)
+        mixed = delta_net(b, h) if recurrent[layer] else self_attention(b, h, rope, qk_norm=True, gated=True)
         x = b.add_to(x, mixed, "attended")
         h = b.rms_norm(x, "post_attention_norm")
-        x = _experts(b, x, h) if c.experts else b.add_to(x, gated_ffn(b, h))
+        if c.experts:
+            logits = router(b, h)
+            x = b.add_to(x, gated_shared_expert(b, h), "with_shared")
+            x = b.add_to(x, mixture_of_experts(b, h, logits))
+        else:
+            x = b.add_to(x, gated_ffn(b, h))
     return b.finish(head(b, x))
 
 
-def _delta_net(b: Builder, x: Value) -> Value:
-    key_heads, value_heads, size, taps, inner = (
-        b.integer(f"ssm.{name}")
-        for name in ("group_count", "time_step_rank", "state_size", "conv_kernel", "inner_size")
+def recurrent_blocks(b: Builder) -> list[bool]:
+    """Return for each block whether it has a delta net in place of attention."""
+    if (key := b.key("attention.recurrent_layers")) in b.metadata:
+        return list(map(bool, b.metadata.per_block(key, b.config.blocks, least=0)))
+    interval = b.integer("full_attention_interval", 4)
+    return [(layer + 1) % interval > 0 for layer in range(b.config.blocks)]
+
+
+def state_size(b: Builder) -> int:
+    if (size := b.integer("ssm.state_size")) > MAX_STATE_SIZE:
+        raise b.refusal(f"a state size of {size} (up to {MAX_STATE_SIZE} run)")
+    return size
+
+
+def convolve(
+    b: Builder,
+    x: Value,
+    channels: int,
+    prefix: str = "ssm",
+    state: str = "conv_state",
+    dilation: int = 1,
+    **fields: Any,
+) -> Value:
+    """Return `x` after the causal filter whose key and tensor start with `prefix`. `fields` are Convolution's."""
+    if not 2 <= (taps := b.integer(f"{prefix}.conv_kernel")) <= MAX_TAPS:
+        raise b.refusal(f"{taps} taps (2 to {MAX_TAPS} run)")
+    return b.emit(
+        *(Convolution, f"{prefix}_convolved", channels, x),
+        taps=b.vector(f"{prefix}_conv1d.weight", channels, taps),
+        state=StateSpec(b.full_name(state), b.layer, (taps - 1) * dilation * channels),
+        dilation=dilation,
+        **fields,
     )
+
+
+def delta_net(b: Builder, x: Value, sigmoid_gate: bool = False) -> Value:
+    """The result's gate goes through SiLU, unless it is a `sigmoid_gate`."""
+    key_heads, value_heads, inner = (
+        b.integer(f"ssm.{name}") for name in ("group_count", "time_step_rank", "inner_size")
+    )
+    size = state_size(b)
     if inner != value_heads * size:
         raise b.refusal("delta-net keys and values of different lengths")
-    if size > MAX_STATE_SIZE or not 2 <= taps <= MAX_TAPS:
-        raise b.refusal(f"a state size of {size} (up to {MAX_STATE_SIZE} run) or {taps} taps (2 to {MAX_TAPS} run)")
     if value_heads % key_heads:
         raise b.metadata.error(f"{value_heads} value heads cannot share {key_heads} key heads evenly")
     channels, tiled = inner + 2 * key_heads * size, b.model.architecture != "qwen3next"
     group = value_heads // key_heads
 
     if b.has("attn_qkv_gate.weight"):
-        mixed, gate = b.split(b.linear(x, "attn_qkv_gate", channels + inner), 1, attn_qkv=channels, attn_gate=inner)
+        mixed = b.linear(x, "attn_qkv_gate", channels + inner)  # the convolution reads only its own channels
+        gate = b.splice("attn_gate", 1, (mixed, range(channels, mixed.width)))
     elif b.has("ssm_in.weight") and not b.has("attn_qkv.weight"):
         # As first converted: Q, K, V and the gate of one key head after another.
         both = b.linear(x, "ssm_in", channels + inner)
@@ -54,13 +91,8 @@ def _delta_net(b: Builder, x: Value) -> Value:
         alpha, beta = b.linear(x, "ssm_alpha", value_heads), b.linear(x, "ssm_beta", value_heads)
     else:
         beta, alpha = b.split(b.linear(x, "ssm_ba", 2 * value_heads), key_heads, beta=group, alpha=group)
-    mixed = b.emit(
-        *(Convolution, "convolved", channels, mixed),
-        taps=b.vector("ssm_conv1d.weight", channels, taps),
-        state=StateSpec(b.full_name("conv_state"), b.layer, (taps - 1) * channels),
-    )
     recalled = b.emit(
-        *(DeltaRule, "recalled", inner, mixed, alpha, beta),
+        *(DeltaRule, "recalled", inner, convolve(b, mixed, channels), alpha, beta),
         key_heads=key_heads,
         size=size,
         rates=b.vector("ssm_a", value_heads),
@@ -69,12 +101,12 @@ def _delta_net(b: Builder, x: Value) -> Value:
         tiled=tiled,
         state=StateSpec(b.full_name("delta_state"), b.layer, inner * size),
     )
-    normed = b.rms_norm(b.needed_onward(recalled), "ssm_norm", size)
-    return b.linear(b.map("SwiGLU", "ssm_gated", b.needed_onward(gate), normed), "ssm_out", b.config.width)
+    normed, gate = b.rms_norm(b.needed_onward(recalled), "ssm_norm", size), b.needed_onward(gate)
+    function, sides = ("SigmoidGate", (normed, gate)) if sigmoid_gate else ("SwiGLU", (gate, normed))
+    return b.linear(b.map(function, "ssm_gated", *sides), "ssm_out", b.config.width)
 
 
-def _experts(b: Builder, x: Value, h: Value) -> Value:
-    logits, gate = router(b, h), b.linear(h, "ffn_gate_inp_shexp", 1)
+def gated_shared_expert(b: Builder, x: Value) -> Value:
+    gate = b.linear(x, "ffn_gate_inp_shexp", 1)
     width = b.integer("expert_shared_feed_forward_length", 0, least=0) or b.config.ffn_width
-    x = b.add_to(x, b.map("SigmoidGate", "shared_gated", shared_expert(b, h, width), gate), "with_shared")
-    return b.add_to(x, mixture_of_experts(b, h, logits))
+    return b.map("SigmoidGate", "shared_gated", shared_expert(b, x, width), gate)

@@ -86,7 +86,8 @@ MIXES = {
 }
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 _FOR_SHORT_ROWS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "Q8_K": "Q8_0"}
-_KEPT_IN_F32 = re.compile(r"\.bias$|ffn_gate_inp|ssm_conv1d")
+_KEPT_IN_F32 = re.compile(r"\.bias$|ffn_gate_inp|ssm_conv1d|ssm_[ad]$|_norm\.weight")
+_NEVER_QUANTISED = re.compile(r"per_layer_model_proj|indexer\.[qk]_proj")
 _KINDS = {
     "embedding": re.compile(r"token_embd\."),
     "head": re.compile(r"^output\."),
@@ -135,7 +136,7 @@ def tensor_types(shape: Shape, quant: str, tensors: Mapping[str, tuple[int, ...]
         mixer = _Mixer(shape, quant, matrices)
         wanted = {name: mixer.matrix_type(name, tensors[name][-1]) for name in matrices}
     for name, dtype in wanted.items():
-        never_quantised = name.startswith("per_layer_model_proj") and _is_quantised(dtype)
+        never_quantised = _NEVER_QUANTISED.search(name) and _is_quantised(dtype)
         types[name] = "BF16" if never_quantised else fitting_type(dtype, tensors[name])
     return types
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ..program.survey import implied_tensors
 
 _QKV_BIASES = (r"attn_[qkv]\.bias",)
@@ -79,6 +81,45 @@ def delta_net(key_heads: int, value_heads: int, size: int, rotary: int) -> dict[
     return {f"ssm.{key}": value for key, value in sizes.items()} | rest | {"full_attention_interval": 4}
 
 
+def hyper_connections(streams: int, rank: int) -> dict[str, Any]:
+    return {"hyper_connection.count": streams, "hyper_connection.low_rank": rank}
+
+
+def sparse_attention(heads: int, size: int, budget: int, pool: int) -> dict[str, Any]:
+    indexer = {"head_count": heads, "key_length": size, "top_k": budget}
+    return {f"attention.indexer.{key}": value for key, value in indexer.items()} | {"attention.compress_ratios": pool}
+
+
+def ngram_table(block: int, length: int, heads: int, size: int, rows: int, taps: int = 4) -> dict[str, Any]:
+    """`heads` is the count for all lengths of n-gram together. Each has rows of `size`, and a few more than `rows`."""
+    sizes = rows + 1 + 2 * np.arange(heads, dtype=np.uint64)
+    values = {
+        "layers": [block],
+        "ngram_size": length,
+        "heads_per_ngram": heads // (length - 1),
+        "conv_kernel": taps,
+        "eos_token_id": 2,
+        "layer_multipliers": np.random.default_rng(0).integers(2**45, size=length, dtype=np.uint64) | np.uint64(1),
+        "head_offsets": np.cumsum(sizes) - sizes,
+        "head_vocab_sizes": sizes,
+    }
+    return {f"ple.{key}": value for key, value in values.items()} | {"embedding_length_per_layer_input": size}
+
+
+def nemotron_blocks(pattern: str, kv_heads: int, ffn_width: int) -> dict[str, Any]:
+    """`pattern` has a letter for each block: M for Mamba-2, * for attention, and any other for an FFN or experts."""
+    return {
+        "attention.head_count_kv": [kv_heads * (kind == "*") for kind in pattern],
+        "feed_forward_length": [ffn_width * (kind not in "M*") for kind in pattern],
+        "attention.layer_norm_epsilon": 1e-5,
+    }
+
+
+def mamba2(heads: int, head_size: int, groups: int, size: int, taps: int = 4) -> dict[str, Any]:
+    sizes = {"conv_kernel": taps, "state_size": size, "group_count": groups, "time_step_rank": heads}
+    return {f"ssm.{key}": value for key, value in sizes.items()} | {"ssm.inner_size": heads * head_size}
+
+
 def gemma4(blocks: int, window: int, local_size: int, shared: int = 0, per_layer: int = 0) -> dict[str, Any]:
     local = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
     return dict.fromkeys(local, local_size) | {
@@ -103,6 +144,9 @@ _GEMMA4_EXPERTS = ("ffn_gate_inp.weight", "ffn_gate_up_exps.weight", "ffn_down_e
 _QWEN3_VL = {"rope.dimension_sections": [24, 20, 20, 0], "n_deepstack_layers": 3}
 _MINISTRAL = yarn(16, 16384) | {"rope.scaling.yarn_log_multiplier": 1.0, "attention.temperature_scale": 0.1}
 _QWEN_HYBRID = delta_net(16, 32, 128, 64) | {"expert_shared_feed_forward_length": 512}
+_QWEN4_TENSORS = ("attn_qkv_gate.weight", "ssm_beta_alpha.weight", "down_inject.weight")
+_NEMOTRON_NANO = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+_NEMOTRON_9B = "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-"
 
 # fmt: off
 SHAPES = {
@@ -145,6 +189,21 @@ SHAPES = {
     "qwen3.5-35b-a3b": Shape("qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, 262144, 1e7, False, 256, 8, _QWEN_HYBRID),
     "qwen3.5-27b": Shape(
         "qwen35", 64, 5120, 17408, 24, 4, 256, 248320, 262144, 1e7, settings=delta_net(16, 48, 128, 64),
+    ),
+    "qwen3.8-flash-next": Shape(
+        "qwen4exp", 48, 2560, 640, 24, 2, 256, 248320, 262144, 1e7, False, 512, 10,
+        delta_net(16, 48, 128, 64) | {"expert_shared_feed_forward_length": 640} | hyper_connections(4, 320)
+        | sparse_attention(4, 128, 2048, 4) | ngram_table(1, 3, 16, 160, 20_000_000),
+        _QWEN4_TENSORS,
+    ),
+    "nemotron-nano-9b": Shape(
+        "nemotron_h", 56, 4480, 15680, 40, 8, 128, 131072, 131072, 1e4,
+        settings=nemotron_blocks(_NEMOTRON_9B, 8, 15680) | mamba2(128, 80, 8, 128),
+    ),
+    "nemotron-3-nano-30b-a3b": Shape(
+        "nemotron_h_moe", 52, 2688, 1856, 32, 2, 128, 131072, 262144, 1e4, False, 128, 6,
+        nemotron_blocks(_NEMOTRON_NANO, 2, 1856) | mamba2(64, 64, 8, 128)
+        | {"expert_shared_feed_forward_length": 3712, "expert_weights_norm": True, "expert_weights_scale": 2.5},
     ),
     "gemma3-4b": Shape("gemma3", 34, 2560, 10240, 8, 4, 256, 262144, 131072, 1e6, True, settings=_GEMMA3),
     "gemma3-27b": Shape("gemma3", 62, 5376, 21504, 32, 16, 128, 262144, 131072, 1e6, True, settings=_GEMMA3),

@@ -136,7 +136,7 @@ def _weights(shape: Shape, name: str, dtype: str, dims: tuple[int, ...]) -> Iter
     is_gemma = shape.architecture.startswith("gemma")  # it scales its embedding up, and its blocks' results to 1
     embedding_std = math.sqrt(shape.blocks / shape.width) if is_gemma else math.sqrt(shape.blocks) / 2
     count = math.prod(dims)
-    if len(dims) == 1 or name.endswith(".bias"):
+    if len(dims) == 1 or name.endswith((".bias", "ssm_a", "ssm_d", "ssm_norm.weight")):
         rng = generator(0)
         mean, spread = next((kind for end, kind in _VECTORS.items() if name.endswith(end)), (1, 0.1))
         values = rng.normal(mean, spread, count)
@@ -149,6 +149,8 @@ def _weights(shape: Shape, name: str, dtype: str, dims: tuple[int, ...]) -> Iter
         yield values.astype(np.float32)
         return
     std = embedding_std if name == "token_embd.weight" else 1 / math.sqrt(dims[-1])
+    if name == "output.weight" and shape.architecture == "qwen4exp":  # it has no last norm, and mixing halves a row
+        std *= 2 * _LOGIT_STD
     if shape.experts and "attn_output" in name:
         std /= 4  # attention amplifies what all tokens share, and routers would then favour some experts
     starts, threads = range(0, count, _CHUNK_WEIGHTS), default_threads()

@@ -5,6 +5,7 @@ import re
 from ...model import Tensor
 from ...model.tensor import Blank
 from ...opset import (
+    AddToStreams,
     Attention,
     Combine,
     Convolution,
@@ -14,6 +15,7 @@ from ...opset import (
     KVSpec,
     Linear,
     Map,
+    MixStreams,
     Norm,
     Projection,
     RMSNorm,
@@ -25,6 +27,7 @@ from ...opset import (
     StateSpec,
     Value,
 )
+from ...opset.sparse import LLAMA_CPP_SCORES
 from ..builder import OpList
 from .caches import Kept
 from .layers import MAX_WIDTH, Layers
@@ -37,7 +40,6 @@ _RECURRENT_RATES = ("ssm_alpha", "ssm_beta", "ssm_ba", "ssm_beta_alpha")
 _RECURRENT_OUTPUTS = ("ssm_out", "shortconv.out_proj")
 _EXPERTS = re.compile(r"(\w{1,32}?)(?:_gate_up|_gate|_up|_down|)_((?:ch)?exps)\.weight")
 _PLAIN_NAME = re.compile(r"[a-z0-9_.]{1,64}")  # only such a name of the head may go into a rule
-_INDEXER_SCORES = 3  # for each token and cell: a score, its rank and the mask that follows
 
 
 class CostBuilder(OpList):
@@ -122,10 +124,19 @@ class CostBuilder(OpList):
         for name, tensor in self._left.items():
             if is_matrix(name, tensor) or ("norm" in name and name.endswith(".weight")):
                 changed = self._apply(changed, name.removesuffix(".weight"), tensor)
+                if name in ("hc_attn_up.weight", "hc_ffn_up.weight"):
+                    changed = self._through_streams(x, changed)
             elif name.endswith("_scale.weight"):
                 changed = self._map("Mul", "scaled", changed)
         self._left = {}
         return x if changed is x else self._add(x, changed)
+
+    def _through_streams(self, x: Value, gates: Value) -> Value:
+        """Return the hidden state after its streams have been mixed into one row, and that added back to them."""
+        width, layer = self._layers.width or x.width, self._weight_layer()
+        streams = max(x.width // width, 1)
+        mixed = self.emit(MixStreams, "mixed", width, gates, x, layer=layer, streams=streams)
+        return self.emit(AddToStreams, "streams", x.width, mixed, x, layer=layer, streams=streams)
 
     # The parts of a model.
 
@@ -227,12 +238,12 @@ class CostBuilder(OpList):
         scores = heads * architecture.scores_per_head + architecture.scores_beside
         if indexer := kept.indexer:
             index_heads = max(self._layers.number("attention.indexer.head_count"), 1)
-            held = scores + index_heads * architecture.scores_per_index_head + _INDEXER_SCORES
+            held = scores + index_heads * architecture.scores_per_index_head + LLAMA_CPP_SCORES
             query = self._map("Copy", "indexer_query", x, width=index_heads * indexer.head_size)
             self.emit(Attention, "indexed", index_heads, query, cache=indexer, scale=1.0, held_scores=held)
         mixed = x
         for cache in filter(None, (kept.cache, kept.compressed)):
-            held = scores + _INDEXER_SCORES if cache is kept.compressed else scores
+            held = scores + LLAMA_CPP_SCORES if cache is kept.compressed else scores
             width = max(heads * cache.value_size, 1)
             mixed = self.emit(Attention, "attention", width, *inputs, cache=cache, scale=1.0, held_scores=held)
         return mixed
@@ -248,7 +259,7 @@ class CostBuilder(OpList):
         outputs = [self._left.get(f"{name}.weight") for name in (*_RECURRENT_OUTPUTS, "attn_output")]
         width = next((tensor.columns for tensor in outputs if tensor), x.width)
         state = StateSpec(self.full_name("state"), self.layer, sum(state.size for state in states))
-        mixed = self.emit(Scan, "recalled", width, mixed, *others, state=state)
+        mixed = self.emit(Scan, "recalled", width, mixed, *others, state=state, is_mamba="ssm_d" in self._left)
         mixed = self._chain(self.needed_onward(mixed), "ssm_norm")
         for gate in gates:
             mixed = self._map("SwiGLU", "ssm_gated", self.needed_onward(gate), mixed)
