@@ -96,9 +96,10 @@ def write_greedy_vocabulary(path, pre, text):
     return wb.load(path)
 
 
-@pytest.mark.parametrize("pre", RARE)
+@pytest.mark.parametrize("pre", [*RARE, "kimi-k2"])
 def test_rare_pre_tokenizers_cut_where_llama_tokenize_does(pre, tmp_path):
     text = AWKWARD + "Camel's 1234 a|b/\n(한국어ㄱ\u3002\u201cかな\u201dㄅ\u2026) e\u0301\u0964 x;\n\n"
+    text += "iPhone'S éCole 漢A\u3005\u3007字"
     model = write_greedy_vocabulary(tmp_path / "vocabulary.gguf", pre, text)
     assert model.tokenizer.encode(text) == llama_tokenize(model, text, tmp_path)
 

@@ -30,15 +30,21 @@ def _words_and(digits: str) -> str:
     return "|".join((_CONTRACTION, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACE))
 
 
-def _cased_words_and(digits: str, ending: str = "", after_marks: str = "/", letter: str = "") -> str:
-    """Words are cut before a capital. `letter` is a condition on each of their characters."""
-    upper, lower = f"(?:{letter}{_UPPER})", f"(?:{letter}{_LOWER})"
-    words = f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}"
-    return "|".join((*words, digits, rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*", _SPACE))
+def _cased_words_and(digits: str, ending: str = "") -> str:
+    """Words are cut before a capital."""
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return "|".join((*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACE))
+
+
+def _uncut_words_and(digits: str, letter: str, after_marks: str = "") -> str:
+    """As llama.cpp runs some models' patterns, which would themselves cut a word before a capital."""
+    word = f"{_LEAD}(?:{letter})+{_CONTRACTION}?"
+    return "|".join((word, digits, rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*", _SPACE))
 
 
 _QWEN35 = "|".join((_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACE))
-_KIMI = r"\p{Han}+|" + _cased_words_and(r"\p{N}{1,3}", f"{_CONTRACTION}?", "", r"(?!\p{Han})")
+_HAN = "[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ebef\U0002f800-\U0002fa1f]"
+_KIMI = f"{_HAN}+|" + _uncut_words_and(r"\p{N}{1,3}", rf"(?!{_HAN})\p{{L}}")
 _DEEPSEEK_V3 = (
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u30ff]+",
@@ -87,7 +93,7 @@ PRE_TOKENIZERS = {
     "poro-chat": PreTokenizer((_UP_TO_PUNCTUATION,)),
     "viking": PreTokenizer((_UP_TO_PUNCTUATION, r"\p{N}")),
     "seed-coder": PreTokenizer((_SEED_CODER,)),
-    "youtu": PreTokenizer((_YOUTU_SCRIPTS, _cased_words_and(r"\p{N}", f"{_CONTRACTION}?")), whole_words=True),
+    "youtu": PreTokenizer((_YOUTU_SCRIPTS, _uncut_words_and(r"\p{N}", r"[\p{L}\p{M}]", "/")), whole_words=True),
     "minicpm5": PreTokenizer((r"\p{N}{1,3}", _words_and(r"\p{N}+")), whole_words=True),
     "tekken-num3": PreTokenizer((_cased_words_and(_THOUSANDS),), whole_words=True, add_bos=True),
     "ufakzeka": PreTokenizer((_words_and(r"\p{N}").removeprefix(f"{_CONTRACTION}|"),)),
