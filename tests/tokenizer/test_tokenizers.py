@@ -38,8 +38,8 @@ def test_llama_cpps_vectors(name):
 def test_pre_tokenizers_agree_with_llama_tokenize(pre, tmp_path):
     source, cases = vectors("gpt-2")
     model = wb.load(rewrite(source, tmp_path / "vocabulary.gguf", {"tokenizer.ggml.pre": pre}))
-    for text in (AWKWARD, "".join(text for text, _ in cases), "|".join(text for text, _ in cases)):
-        assert model.tokenizer.encode(text) == llama_tokenize(model, text, tmp_path)
+    text = "".join(text for text, _ in cases) + "|".join(text for text, _ in cases) + AWKWARD
+    assert model.tokenizer.encode(text) == llama_tokenize(model, text, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """The columns of the result tables. docs/results.md says what each means."""
 
 from functools import cache
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..profile.expert_cache import EXPERT_CACHE_COLUMNS
@@ -83,19 +85,25 @@ def _empty(table: str) -> pd.DataFrame:
 
 
 def _conformed(table: str, frame: pd.DataFrame) -> pd.DataFrame:
-    known = COLUMNS[table]
-    frame = frame.reindex(columns=known + [name for name in frame.columns if name not in known])
-    columns = {}
-    for name in known:
-        column, kind = frame[name], column_type(name)
-        if kind is str:
-            columns[name] = column.astype(object).where(column.notna(), "").astype(str)
-        elif kind is bool:
-            columns[name] = column.astype(object).where(column.notna(), False).astype(bool)
-        elif kind is int:
-            columns[name] = column.astype("Int64" if name == "layer" or column.isna().any() else "int64")
-        else:
-            column = column.astype(float)
-            columns[name] = column.round(3) if name.endswith("_us") else column.map("{:.7g}".format).astype(float)
-    further = {name: frame[name] for name in frame.columns if name not in known}
-    return pd.DataFrame({name: column.array for name, column in (columns | further).items()})
+    given = {name: column.array for name, column in frame.items()}
+    absent = pd.array(np.full(len(frame), np.nan), object)
+    return pd.DataFrame({name: _typed(name, given.pop(name, absent)) for name in COLUMNS[table]} | given)
+
+
+def _typed(name: str, values: Any) -> Any:
+    """Return a column's array in its type. Working on a Series would take ten times as long for a small table."""
+    kind, is_missing = column_type(name), values.isna()
+    if kind is int:
+        if name == "layer" or is_missing.any():
+            return values if values.dtype == "Int64" else pd.Series(values).astype("Int64").array
+        return values if values.dtype.name == "int64" else pd.Series(values).astype("int64").array
+    if kind is str and values.dtype == "str" and not is_missing.any():
+        return values
+    filled = np.array(values, object)
+    filled[is_missing] = "" if kind is str else False if kind is bool else np.nan
+    if kind is str:
+        return pd.Series(list(map(str, filled)), dtype=str).array
+    if kind is bool:
+        return filled.astype(bool)
+    numbers = filled.astype(float)
+    return numbers.round(3) if name.endswith("_us") else np.array([float(f"{x:.7g}") for x in numbers.tolist()])
