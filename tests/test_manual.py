@@ -76,7 +76,9 @@ def reader(tmp_path, monkeypatch, no_gpu):
 
 # ops.md registers kernels, some for a GPU; tests/ops runs its blocks.
 @pytest.mark.parametrize("page", sorted(examples("python").keys() - {"ops.md"}))
-def test_the_python_examples_run(page, reader):
+def test_the_python_examples_run(page, reader, request):
+    if page == "experts.md":  # an expert cache needs a GPU
+        request.getfixturevalue("stand_in")
     names = {}
     for example in examples("python")[page]:
         exec(example, names)
