@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 LLAMA_FAMILY = ["llama", "llama3-rope", "qwen2", "qwen3", "qwen3moe", "mixtral"]
 OTHER_FAMILIES = ["gpt-oss", "deepseek2", "glm4moe", "qwen3next", "qwen35moe", "gemma3", "gemma4", "gemma4-moe"]
 OTHER_FAMILIES += ["qwen35", "granitemoe", "mistral3", "phi3", "minimax-m2"]
+OTHER_FAMILIES += ["nemotron-h-moe", "qwen4exp", "qwen4exp-sparse"]
 REFERENCE_MODELS = LLAMA_FAMILY + OTHER_FAMILIES
 TINY_MOE = "random:tiny-moe:Q4_K_M"
 TINY = "random:tiny:Q4_K_M"

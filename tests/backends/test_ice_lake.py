@@ -1,10 +1,9 @@
 """The decoders for AVX-512 with VBMI, with and without gathers, on any CPU that has AVX-512 BW.
 
-Each case builds the kernels once more, so they wait for WORKBENCH_EMULATE_ALL=1. A CPU that has the instructions runs
+Each case builds the kernels once more, so only `make test-all` runs them. A CPU that has the instructions runs
 one of the two builds in test_kernels.py.
 """
 
-import os
 from pathlib import Path
 
 import pytest
@@ -14,14 +13,13 @@ from workbench.common.topology import cpu_facts
 
 from . import test_kernels
 
+pytestmark = pytest.mark.exhaustive
 WIDE_TYPES = ["IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "NVFP4", "Q2_0", "Q1_0"]
 FLAGS = ["-march=skylake-avx512", "-include", str(Path(__file__).with_name("ice_lake.h"))]
 
 
 @pytest.fixture(scope="module", params=[[], ["-DGATHERS_ARE_FAST=1"]], ids=["loads", "gathers"])
 def ice_lake(request):
-    if not os.environ.get("WORKBENCH_EMULATE_ALL"):
-        pytest.skip("slow under emulation; set WORKBENCH_EMULATE_ALL=1")
     if "avx512bw" not in cpu_facts().get("flags", ""):
         pytest.skip("this CPU lacks AVX-512 BW")
     return CpuBackend("cpu", FLAGS + request.param)

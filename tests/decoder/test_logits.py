@@ -17,7 +17,6 @@ from workbench.sources.synthetic import write_random_model
 
 from ..support import DATA, LLAMA_FAMILY, OTHER_FAMILIES, REFERENCE_MODELS, TINY, nmse, reference_case, tool
 
-NEW_FAMILIES = ["nemotron-h-moe", "qwen4exp", "qwen4exp-sparse"]
 MODES = ["replay", "eager"]
 MIXED = [
     "gpu",
@@ -56,7 +55,7 @@ def check_against(decoder, tokens, expected, limit):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", REFERENCE_MODELS + NEW_FAMILIES)
+@pytest.mark.parametrize("name", REFERENCE_MODELS)
 def test_reference_models_on_the_cpu(name, mode):
     model, tokens, logits = reference_case(name)
     with wb.Decoder(model, context=48, batch=14, mode=mode) as decoder:
@@ -64,9 +63,7 @@ def test_reference_models_on_the_cpu(name, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(
-    ("name", "placement"), [*product(LLAMA_FAMILY, MIXED), *product(OTHER_FAMILIES + NEW_FAMILIES, USUAL)]
-)
+@pytest.mark.parametrize(("name", "placement"), [*product(LLAMA_FAMILY, MIXED), *product(OTHER_FAMILIES, USUAL)])
 @pytest.mark.filterwarnings("ignore:.*matches no tensor")
 def test_reference_models_with_a_gpu(gpu, name, mode, placement):
     model, tokens, logits = reference_case(name)
@@ -74,7 +71,7 @@ def test_reference_models_with_a_gpu(gpu, name, mode, placement):
         check_against(decoder, tokens, logits, 1e-4)
 
 
-@pytest.mark.parametrize("name", REFERENCE_MODELS + NEW_FAMILIES)
+@pytest.mark.parametrize("name", REFERENCE_MODELS)
 def test_the_numpy_pass_matches_transformers(name):
     model, tokens, logits = reference_case(name)
     assert nmse(build_program(model).reference(tokens), logits) <= 1e-10

@@ -15,7 +15,8 @@ from workbench.sources.shapes import SHAPES
 from ..selection import cases
 from ..support import tool
 
-QUANTISED = [name for name in MIXES if name not in ("F32", "F16", "BF16", "MXFP4", "Q8_K")]
+NOT_IN_THE_TOOL = ("MXFP4", "Q8_K", "NVFP4", "F8_E4M3", "Q2_0", "Q1_0")  # it has no recipe, or none for these rows
+QUANTISED = [name for name in MIXES if name not in ("F32", "F16", "BF16", *NOT_IN_THE_TOOL)]
 FAMILIES = [
     "llama2-7b",  # a KV head for each head
     "llama-70b",

@@ -48,7 +48,7 @@ class Label:
 
 def op_label(op: Op, device: str, tokens: int) -> Label:
     nbytes, flops = op.bytes_moved(tokens, 0), op.flops(tokens, 0)
-    lookback = op.cache_or_state.lookback if op.cache_or_state else None
+    lookback = op.lookback
     reach = lookback or 1  # costs grow evenly up to here; for a chunk in a window, FLOPs only nearly so
     return Label(
         name=f"Hybrid{op.name}/{device_kind(device)}",

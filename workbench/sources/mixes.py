@@ -79,13 +79,25 @@ MIXES = {
         "IQ3_XXS", head="Q5_K", embedding="IQ3_S", query_and_key="IQ2_S", grouped_value="Q4_K", attention_output="IQ3_S"
     ),
     **_SMALLEST_MIXES,
+    "Q2_0": Mix("Q2_0", embedding="Q4_K"),
+    "Q1_0": Mix("Q1_0"),
     "MXFP4_MOE": Mix("Q8_0", head="Q8_0"),
-    # llama-quantize has no mix by these two names.
+    # llama-quantize has no mix by these names.
+    "NVFP4": Mix("NVFP4"),
+    "F8_E4M3": Mix("F8_E4M3", head="F8_E4M3"),
     "MXFP4": Mix("MXFP4"),
     "Q8_K": Mix("Q8_K"),
 }
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
-_FOR_SHORT_ROWS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "Q8_K": "Q8_0"}
+_FOR_SHORT_ROWS = {
+    "Q2_K": "Q4_0",
+    "Q3_K": "Q4_0",
+    "Q4_K": "Q5_0",
+    "Q5_K": "Q5_1",
+    "Q6_K": "Q8_0",
+    "Q8_K": "Q8_0",
+    "Q2_0": "Q4_0",
+}
 _KEPT_IN_F32 = re.compile(r"\.bias$|ffn_gate_inp|ssm_conv1d|ssm_[ad]$|_norm\.weight")
 _NEVER_QUANTISED = re.compile(r"per_layer_model_proj|indexer\.[qk]_proj")
 _KINDS = {

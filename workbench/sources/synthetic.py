@@ -101,8 +101,13 @@ def write_random_model(path: Path, name: str, shape: Shape, quant: str) -> None:
     write_gguf(path, shape.architecture, *random_layout(name, shape, quant), title=f"Generating random:{name}:{quant}")
 
 
+_NEWER_FILE_TYPES = {"Q2_0": 41, "F8_E4M3": 42}  # than the gguf package knows
+
+
 def file_type(quant: str) -> int | None:
     """None for a type that llama-quantize has no recipe named after."""
+    if quant in _NEWER_FILE_TYPES:
+        return _NEWER_FILE_TYPES[quant]
     known = gguf.LlamaFileType.__members__.get("ALL_F32" if quant == "F32" else f"MOSTLY_{quant}")
     return None if known is None else int(known)
 
