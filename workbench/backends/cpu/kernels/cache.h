@@ -6,7 +6,7 @@
 #include "args.h"
 #include "simd.h"
 
-VECTOR(lane_bytes, uint8_t, LANES);
+VECTOR(lane_bytes, uint32_t, LANES); /* a byte for each lane, as words, which shift faster */
 
 /* Runs `statement` with `type` as the constant TYPE. */
 #define WITH_CACHE_TYPE(type, statement)                                   \
@@ -54,9 +54,8 @@ INLINE vf load_cache(int type, const Cache *c, size_t at, int count) {
     const uint8_t *bytes = c->data;
     vf scale = halves(c->scales[at / KV_GROUP] + (vh){0});
     if (type == CACHE_Q8_0) return scale * signed_bytes(bytes + at);
-    lane_bytes both = LOAD(lane_bytes, bytes + at / KV_GROUP * 16 + at % 16);
-    vi steps = (CONVERT(both, vi) >> (int)(at / 16 % 2 * 4) & 15) - 8;
-    return scale * CONVERT(steps, vf);
+    lane_bytes steps = LOAD(lane_bytes, bytes + at / KV_GROUP * 16 + at % 16) >> (int)(at / 16 % 2 * 4) & BYTES(15);
+    return scale * (signed_bytes((const uint8_t *)&steps) - 8);
 }
 
 static inline void load_row(const Cache *c, size_t slot, int size, float *out) {
