@@ -162,3 +162,13 @@ def test_what_cannot_run_is_refused_by_name(name, settings, cause, tmp_path):
     metadata = {f"{model.architecture}.{key}": value for key, value in settings.items()}
     with pytest.raises(wb.WorkbenchError, match=cause):
         wb.Decoder(rewrite(model, tmp_path / "m.gguf", metadata))
+
+
+@pytest.mark.parametrize("name", ["nemotron-latent", "qwen4exp-merged"])
+def test_an_expert_cache_changes_no_logits(gpu, name, tmp_path):
+    shape, tokens = HYBRIDS[name], np.arange(100, 124)
+    model = write(tmp_path, replace(shape, settings=dict(shape.settings) | {"expert_used_count": shape.experts}))
+    expected = build_program(model).reference(tokens)
+    with wb.Decoder(model, "--cpu-moe --moe-cache-mib 1 --offload-batch 10", context=24) as decoder:
+        assert "expert cache" in set(decoder.memory()["kind"])
+        assert nmse([decoder.prefill(tokens[:12]), *map(decoder.step, tokens[12:])], expected[11:]) <= 1e-4

@@ -11,6 +11,7 @@ from ..opset.reference import GATES
 from .builder import Builder
 
 _SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func
+LOOKUP = ".lookup"  # ends the name of experts that only look up a number for each slot
 _LOOKUP_COLUMNS = 32
 
 
@@ -121,7 +122,7 @@ def _summed_experts(b: Builder) -> int:
 
 def _of_chosen(b: Builder, name: str, values: Tensor, routed: Value, routing: Routing) -> Value:
     """Return the number in `values` of each slot's expert, as the bias of experts whose one short row is zero."""
-    zeros = b.made(f"{name}.lookup", np.zeros((routing.experts, 1, min(routing.width, _LOOKUP_COLUMNS))))
+    zeros = b.made(name + LOOKUP, np.zeros((routing.experts, 1, min(routing.width, _LOOKUP_COLUMNS))))
     projection = Projection(zeros, values.reshaped((routing.experts, 1)))
     return b.emit(Experts, f"{name}_scales", routing.used, routed, projections=(projection,), routing=routing)
 

@@ -12,6 +12,7 @@ from ..model import Tensor
 from ..opset import Embed, Linear, Op, Value
 from ..placement import Placement
 from ..program import Program
+from ..program.blocks import LOOKUP
 
 # Costs in the cut, in falling order of importance: a crossing, a change of device, a crossing's width.
 _CROSSING, _SWITCH = 2**14, 2**8
@@ -60,7 +61,7 @@ def _fill_in(program: Program, bound: list[str | None]) -> list[str]:
 def _bound_site(op: Op, placement: Placement, blocks: int) -> tuple[str | None, str]:
     if op.cache_or_state and not op.weights:  # a table's last tokens lie with the table
         return placement.kv_device(op.cache_or_state.layer, blocks), "resident"
-    if not op.weights:
+    if not op.weights or op.weights[0].name.endswith(LOOKUP):  # a few numbers, which go where their readers are
         return None, "resident"
     rule = placement.rule_for(op.weights[0].name)
     if isinstance(op, Embed):  # a residency means nothing to a look-up, so such a rule leaves it alone

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
-from ..opset import Attention, Combine, Linear, Map, Norm, Op, RMSNorm, Rope, Value, is_dense
+from ..opset import Attention, Combine, Experts, Linear, Map, Norm, Op, RMSNorm, Rope, Value, is_dense
 from ..opset.limits import MAX_PROJECTIONS
 from ..opset.reference import GATES
 
@@ -56,6 +56,8 @@ def _side_by_side(first: Linear, second: Linear) -> Linear | None:
     projections = first.projections + second.projections
     alike = is_dense(first.weights[0]) == is_dense(second.weights[0]) and first.inputs == second.inputs
     alike = alike and first.weights[0].columns == second.weights[0].columns
+    if isinstance(first, Experts) and isinstance(second, Experts):  # a cache holds the matrices of only one kind
+        alike = alike and first.is_cacheable == second.is_cacheable
     if alike and _is_plain(first) and _is_plain(second) and len(projections) <= MAX_PROJECTIONS:
         return replace(first, outputs=first.outputs + second.outputs, projections=projections)
     return None
