@@ -22,7 +22,7 @@ from ..ops import emulator
 from ..stand_in import StandInBackend, StandInQueue
 from ..support import tool
 
-CHIP = Chip(61, 4, 0)
+CHIP = Chip(61, 4, 48 * 1024)
 MOST_TOKENS = 40
 
 _LANGUAGE = r"""
@@ -130,7 +130,9 @@ class _Queue(StandInQueue):
 
     def _emulated(self, item):
         launches = plan_launches(item, CHIP) if isinstance(item, Call) else []
-        if not launches or launches[0].kernel not in self._backend.specs or item.args.tokens > MOST_TOKENS:
+        if not launches or launches[0].kernel not in self._backend.specs:
+            return item
+        if getattr(item.args, "tokens", 0) > MOST_TOKENS:
             return item
         return Compound(tuple(self._step(launch, item) for launch in launches))
 

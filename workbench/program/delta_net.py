@@ -75,8 +75,7 @@ def delta_net(b: Builder, x: Value, sigmoid_gate: bool = False) -> Value:
     group = value_heads // key_heads
 
     if b.has("attn_qkv_gate.weight"):
-        mixed = b.linear(x, "attn_qkv_gate", channels + inner)  # the convolution reads only its own channels
-        gate = b.splice("attn_gate", 1, (mixed, range(channels, mixed.width)))
+        mixed = gate = b.linear(x, "attn_qkv_gate", channels + inner)  # the convolution reads only its own channels
     elif b.has("ssm_in.weight") and not b.has("attn_qkv.weight"):
         # As first converted: Q, K, V and the gate of one key head after another.
         both = b.linear(x, "ssm_in", channels + inner)
@@ -91,6 +90,8 @@ def delta_net(b: Builder, x: Value, sigmoid_gate: bool = False) -> Value:
         alpha, beta = b.linear(x, "ssm_alpha", value_heads), b.linear(x, "ssm_beta", value_heads)
     else:
         beta, alpha = b.split(b.linear(x, "ssm_ba", 2 * value_heads), key_heads, beta=group, alpha=group)
+    if gate is mixed:  # only now, so that the products above can share a launch
+        gate = b.splice("attn_gate", 1, (mixed, range(channels, mixed.width)))
     recalled = b.emit(
         *(DeltaRule, "recalled", inner, convolve(b, mixed, channels), alpha, beta),
         key_heads=key_heads,

@@ -33,7 +33,7 @@ def _mamba2(b: Builder, x: Value) -> Value:
     size = state_size(b)
     channels = inner + 2 * groups * size
     projected = b.linear(x, "ssm_in", inner + channels + heads)  # the gates, what is convolved, and the steps
-    mixed = convolve(b, projected, channels, first=inner, bias=b.vector("ssm_conv1d.bias", channels))
+    mixed = convolve(b, projected, channels, first=inner, bias=b.optional_vector("ssm_conv1d.bias", channels))
     recalled = b.emit(
         *(SelectiveScan, "recalled", inner, mixed, projected),
         groups=groups,

@@ -10,6 +10,7 @@ from ..program.survey import implied_tensors
 
 _QKV_BIASES = (r"attn_[qkv]\.bias",)
 _USUAL = {"qwen2": _QKV_BIASES, "glm4moe": (*_QKV_BIASES, "exp_probs_b"), "gpt-oss": (r"blk.*\.bias",)}
+_USUAL |= dict.fromkeys(("nemotron_h", "nemotron_h_moe"), ("ssm_conv1d.bias",))
 
 
 @dataclass(frozen=True)
