@@ -4,6 +4,7 @@ llama.cpp goes first, with a cache of a share of the experts' bytes, pinned, and
 are the largest that hold no more VRAM than its fastest run. They then take turns, on the tokens of `wb.bench`.
 """
 
+import time
 from bisect import bisect_left
 from contextlib import ExitStack
 from dataclasses import replace
@@ -23,6 +24,7 @@ from workbench.common.engines import LLAMA_CPP, WORKBENCH
 from workbench.common.formatting import table_text
 from workbench.common.units import MIB
 from workbench.llamacpp.runner import Work, run_placement
+from workbench.profile import Profile, timers
 from workbench.program import build_program
 from workbench.schedule import build_schedule
 
@@ -34,7 +36,7 @@ SHARES, CPU_SHARES = (0.25, 0.5), (0, 0.35, 0.7)
 _CONTEXT, _BATCH, _TOKENS, _LLAMA_CPP_REPEATS = 1024, 512, 96, 2
 _ROUNDING_MIB = 4  # the driver rounds allocations up
 _CELL = ["model", "routing", "share"]
-_CACHE, _BLOCKS, _PROFILED = "cache", "whole blocks", "cache, profiled"
+_CACHE, _BLOCKS = "cache", "whole blocks"
 
 
 def with_cache(mib: int) -> wb.Placement:
@@ -84,31 +86,42 @@ def largest_within(case: Case, mib: int, vram: int | None) -> dict[str, tuple[Ca
     return {_CACHE: (cached, held), _BLOCKS: (whole, held_alone(whole))}
 
 
+def profiling_pct(decoder: wb.Decoder, ids: list[int]) -> float:
+    """Run each token with and without a profile. Which goes first alternates, since the second finds warmer caches."""
+    profile, ratios = Profile(), []
+    for index, token in enumerate(2 * ids):
+        position, times = index % len(ids), {}
+        for into in (profile, None) if index % 2 else (None, profile):
+            decoder.reset(position)
+            with timers.recording_into(into):
+                started = time.perf_counter()
+                decoder.step(token, copy=False)
+                times[into] = time.perf_counter() - started
+        ratios.append(times[profile] / times[None])
+    return float(100 * (np.sqrt(np.median(ratios[2::2]) * np.median(ratios[3::2])) - 1))
+
+
 def in_turns(entrants: dict[str, tuple[Case, int]], rounds: int) -> list[dict[str, Any]]:
-    rates: dict[str, list[float]] = {_CACHE: [], _PROFILED: [], _BLOCKS: []}
+    rates: dict[str, list[float]] = {kind: [] for kind in entrants}
     with ExitStack() as stack:
         decoders = {kind: stack.enter_context(case.open()) for kind, (case, _) in entrants.items()}
-        case = entrants[_CACHE][0]
+        case, cache = entrants[_CACHE][0], decoders[_CACHE].expert_cache
         ids, warming = case.ids()[1], warming_routing(decoders[_CACHE], case)
         for _ in range(rounds):
-            for kind, found in rates.items():
-                decoder = decoders[_BLOCKS if kind == _BLOCKS else _CACHE]
-                with ExitStack() as profiling:
-                    if kind == _PROFILED:
-                        profiling.enter_context(wb.profile.record())
-                    warm_up(decoder, case, ids)
-                    refill_cache(decoder, None if kind == _BLOCKS else warming)
-                    found.append(1e6 / timed_pass(decoder, case, ids)[0].mean())
-        cache = decoders[_CACHE].expert_cache
+            for kind, decoder in decoders.items():
+                warm_up(decoder, case, ids)
+                refill_cache(decoder, warming if kind == _CACHE else None)
+                rates[kind].append(1e6 / timed_pass(decoder, case, ids)[0].mean())
         assert cache is not None
-    rows = []
-    for kind, found in rates.items():
-        case, held = entrants[_BLOCKS if kind == _BLOCKS else _CACHE]
-        row = {"engine": WORKBENCH, "kind": kind, "flags": str(case.placement), "vram_bytes": held} | figures(found)
-        if kind != _BLOCKS:
-            row |= {"expert_hit_pct": cache.hit_pct, "link_counts": " ".join(map(str, cache.link_counts))}
-        rows.append(row)
-    return rows
+        of_cache = {"expert_hit_pct": cache.hit_pct, "link_counts": " ".join(map(str, cache.link_counts))}
+        if case.model.architecture == "qwen3moe" and not case.replayed:  # a state or a window cannot go back a token
+            of_cache["profiling_pct"] = profiling_pct(decoders[_CACHE], ids)
+    return [
+        {"engine": WORKBENCH, "kind": kind, "flags": str(case.placement), "vram_bytes": held}
+        | figures(rates[kind])
+        | (of_cache if kind == _CACHE else {})
+        for kind, (case, held) in entrants.items()
+    ]
 
 
 def measure(rows: Rows, source: str, trace: Path | None, options: Any) -> None:
@@ -135,11 +148,10 @@ def summarize(table: pd.DataFrame) -> pd.DataFrame:
     best = table.sort_values("tokens_per_s").groupby([*_CELL, "engine", "kind"]).last()
     speeds = best["tokens_per_s"].unstack(["engine", "kind"])
     ours = best.xs((WORKBENCH, _CACHE), level=["engine", "kind"])
-    summary = ours[["tokens_per_s", "noise_pct", "expert_hit_pct"]].assign(
+    summary = ours[["tokens_per_s", "noise_pct", "expert_hit_pct", "profiling_pct"]].assign(
         vram_mib=ours["vram_bytes"] / MIB,
         to_whole_blocks=ours["tokens_per_s"] / speeds[WORKBENCH, _BLOCKS],
         to_llama_cpp=ours["tokens_per_s"] / speeds.get((LLAMA_CPP, _CACHE), np.nan),
-        profiling_pct=100 * (ours["tokens_per_s"] / speeds[WORKBENCH, _PROFILED] - 1),
     )
     return summary.reset_index()
 

@@ -33,6 +33,7 @@ static thread_local struct { u32 x; } threadIdx, blockIdx, blockDim = {1}, gridD
 static int min(int a, int b) { return a < b ? a : b; }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static void __syncthreads() {}
+static int __syncthreads_or(int x) { return x; }
 static void __threadfence_system() {}
 static void atomicOr(int *word, int bits) { *word |= bits; }
 static uint4 __ldcg(const uint4 *p) { return *p; }

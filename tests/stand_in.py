@@ -148,14 +148,17 @@ class StandInQueue(CpuQueue):
         steps = []
         for index, item in enumerate(work):
             stamp = None if first_stamp is None else first_stamp + 2 * index
-            if isinstance(item, Copy | WeightCopy):
-                step = self._copier(item, stamp)
-            elif isinstance(item, Fetch):
-                step = in_turn([CpuQueue.prepare(self, [call], stamp, True) for call in item.calls])
+            if isinstance(item, Fetch):
+                step = in_turn([self._step(part, stamp) for part in item.steps])
             else:
-                step = super().prepare([item], stamp, True)
+                step = self._step(item, stamp)
             steps.append((step, getattr(getattr(item, "args", None), "collected", None)))
         return lambda: self._waiting.extend(steps)
+
+    def _step(self, item, stamp):
+        return (
+            self._copier(item, stamp) if isinstance(item, Copy | WeightCopy) else super().prepare([item], stamp, True)
+        )
 
     def prepare_in_range(self, *arguments):
         return None

@@ -8,12 +8,12 @@ import pytest
 import workbench as wb
 from workbench.backends import pinning
 from workbench.backends.args import EXCHANGE
-from workbench.decoder import overlap, tenancy
+from workbench.decoder import overlap
 from workbench.decoder.link_share import counts_for_share, fastest_counts
 from workbench.errors import PlacementError, WorkbenchError, WorkbenchWarning
 from workbench.opset.limits import WEIGHT_TYPES
 from workbench.routing import DecayingCounts, FixedSet, LeastRecentlyUsed, LlamaCppPolicy, SteadyCounts
-from workbench.routing.simulator import expert_ids, simulate
+from workbench.routing.simulator import Cache, expert_ids, simulate
 from workbench.sources.shapes import Shape
 from workbench.sources.synthetic import write_random_model
 
@@ -302,20 +302,23 @@ def test_what_cannot_be_cached_is_said(stand_ins):
                 pass
 
 
-def test_the_policy_in_c_is_the_simulators(monkeypatch):
+def test_the_policy_in_c_is_the_simulators(stand_in, monkeypatch):
     monkeypatch.setattr(SteadyCounts, "rescaled_after", 3)
     rng = np.random.default_rng(0)
-    favour = np.repeat(rng.normal(size=(4, 6, 32)), 100, axis=0)  # the text changes three times
-    ids = expert_ids(np.argsort(favour + rng.gumbel(size=favour.shape))[..., -4:], 32)
-    for slots in (0, 5, 50, 192):
-        native, in_python = tenancy._Native(SteadyCounts(), slots, 192), tenancy._InPython(SteadyCounts(), slots, 6, 32)
-        for chosen in ids:
-            native.step(chosen), in_python.step(chosen)
-            assert native.arriving[:, 0].tolist() == in_python.arriving[:, 0].tolist()
-            assert ((native.table >= 0) == (in_python.table >= 0)).all()
-            homes = np.append(native.table[native.table >= 0], native.arriving[:, 1])
-            assert sorted(homes) == list(range(len(homes)))
-        assert len(homes) == slots
+    favour = np.repeat(rng.normal(size=(8, 3, 8)), 50, axis=0)  # the text keeps changing
+    ids = expert_ids(np.argsort(favour + rng.gumbel(size=favour.shape))[..., -3:], 8)
+    with wb.Decoder(TINY_MOE, HALVES) as decoder:
+        native = decoder._engine._tenancy
+        for slots in (0, 5, 14, 24):
+            native.start(SteadyCounts(), slots)
+            simulated = Cache(SteadyCounts(), slots, 3, 8)
+            for chosen in ids:
+                native.step(chosen)
+                assert native.arriving[:, 0].tolist() == simulated.serve_token(chosen)[0]
+                held = np.flatnonzero(native.table >= 0)
+                assert sorted([*held, *native.arriving[:, 0]]) == simulated.held.tolist()
+                assert sorted([*native.table[held], *native.arriving[:, 1]]) == list(range(len(simulated.held)))
+            assert len(simulated.held) == slots
 
 
 def test_misses_cross_the_link_only_where_that_is_faster():

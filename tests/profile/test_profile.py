@@ -47,7 +47,8 @@ def test_a_long_kernel_is_not_charged_to_the_copy_or_the_wait_after_it():
 @pytest.mark.parametrize("placement", MIXED)
 @pytest.mark.parametrize("model", [TINY, TINY_MOE])
 def test_counted_transfers_are_the_schedules(gpu, model, placement, mode):
-    with wb.Decoder(model, placement, context=64, mode=mode, pin=model == TINY) as decoder, wb.profile.record() as profile:
+    decoder = wb.Decoder(model, placement, context=64, mode=mode, pin=model == TINY)
+    with decoder, wb.profile.record() as profile:
         made_before = len(getattr(gpu, "copies", []))
         decoder.prefill(range(40))
         decoder.step(1)

@@ -79,9 +79,9 @@ class WeightCopy:
 
 @dataclass(frozen=True)
 class Fetch:
-    """Kernels that read weights from pinned memory. It is ordered as a WeightCopy is, but needs no host."""
+    """Copies, or kernels that read weights from pinned memory. It is ordered as a WeightCopy is, but needs no host."""
 
-    calls: tuple[Call, ...]
+    steps: tuple[Call | Copy, ...]
 
 
 CompoundStep = Call | Callable[[], None]  # a function is a library's or a user's, and puts its own work on the queue

@@ -53,18 +53,18 @@ typedef struct {
     int home;
 } Move;
 
-/* In pinned memory, so that a launch need not change. The moves follow it directly. */
+/* Uploaded with the table of homes, so that a launch need not change. The moves follow it directly. Reading it from
+ * the host would be slow: reads of one address there take turns. */
 typedef struct {
     int count;
     int pass_number; /* that no earlier pass had */
-    int made;        /* written by the GPU: the moves that were not dropped */
-    int padding;
 } MoveList;
 
 typedef struct {
     ExpertPool pool;
-    MoveList *list;
+    const MoveList *list;
     const int *unused; /* optional; by id, the last pass that was found not to need the expert */
+    long long *made;   /* optional; gets the number of moves that were not dropped */
 } FetchArgs;
 
 /* Finds the experts of one block that no token has chosen. */
@@ -96,7 +96,8 @@ typedef struct {
     int block;
 } FetchMissesArgs;
 
-typedef enum { SERVED_ON_GPU, SERVED_ON_CPU, SERVED_OVER_LINK, SERVED_KINDS } Served; /* the first includes the third */
+/* A pass's counts for one block. The first includes the third. A last row has all admissions and their bytes. */
+typedef enum { TALLY_ON_GPU, TALLY_ON_CPU, TALLY_OVER_LINK, TALLY_ADMITTED, TALLY_STAGED, TALLIES } Tally;
 
 /* On the CPU: finds the experts that are left to it. */
 typedef struct {
@@ -104,8 +105,8 @@ typedef struct {
     int *own_homes; /* see Routing */
     /* [used], of the last token. A GPU that has given up waiting may overwrite its row, so the CPU works on these. */
     float *own_ids;
-    int *chosen; /* the same, as ids in the pool */
-    int *served; /* [SERVED_KINDS] counts of slots */
+    int *chosen;        /* the same, as ids in the pool */
+    long long *tallies; /* the block's row */
     int first_id;
     int experts;
     int tokens;
@@ -114,17 +115,30 @@ typedef struct {
 
 /* The state of routing/steady.py's policy. The expert in place i of `held` has the home i. */
 typedef struct {
-    void *counts; /* a double for each id */
-    int *held;    /* [slots] */
-    int *table;   /* by id, the home of each expert that has arrived, or -1 */
-    Move *moves;  /* [arriving] */
-    void *sorted; /* room for a Ranked for each slot and id */
-    int ids;
+    double *counts; /* by id */
+    int *held;      /* [slots] */
+    void *sorted;   /* room for a Ranked for each slot and id */
     int slots;
     int filled;
-    int arriving;
     int tokens;
-    int half_life;
+    int half_life; /* 0 where another policy decides, in Python */
     int rescaled_after;
     float margin;
 } Steady;
+
+/* Which expert has which home, as the host keeps it between passes. */
+typedef struct {
+    int *table;  /* by id, the home of each expert that has arrived, or -1 */
+    Move *moves; /* [arriving] */
+    int *sent_table;
+    MoveList *sent_moves;
+    const int *chosen; /* [blocks][used] */
+    const long long *expert_bytes;
+    long long *tallies; /* [blocks + 1][TALLIES] */
+    long long *totals;  /* [TALLIES], over all tokens and blocks */
+    Steady steady;
+    int arriving;
+    int blocks;
+    int experts;
+    int used;
+} Tenancy;

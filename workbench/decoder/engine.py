@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from .passes import CHOICES, Arenas, PassBuilder, PassKind, shared_routings
 from .replay import Replay
 from .residence import Residence
 from .substitutes import in_use
+from .tenancy import Tenancy
 
 _PREFILL_KINDS_KEPT = 8
 
@@ -112,7 +114,8 @@ class Engine:
                 homes.link_counts[:] = counts_for_share(cpu_share, pool.used)
             if not self._eager and can_overlap(self.schedule.segments):
                 self._overlap = Overlap(gpu)
-        self.cache = ExpertCache(homes)
+        self._tenancy = Tenancy(homes)
+        self.cache = ExpertCache(homes, self._tenancy)
 
     @cached_property
     def choices(self) -> Choices:
@@ -155,8 +158,7 @@ class Engine:
             if ready.overlap:
                 ready.overlap.after_token()
             if cache and tokens == 1:
-                with timers.span("Cache policy", "call"):
-                    cache.after_token()
+                cache.after_token()
         return ready.logits
 
     def _prepare(self, kind: PassKind) -> _PreparedPass:
@@ -175,8 +177,16 @@ class Engine:
             replay=self.replay if kind.forced else None,
         )
         segments, overlap = builder.segments(), self._overlap if kind.tokens == 1 else None
+        queued = [each for _, each, _ in segments]
+        if overlap:
+            queued = overlap.rearranged(segments, self._tenancy.closing())
+        elif homes and kind.tokens == 1:
+            queued[-1] = replace(queued[-1], after=[self._tenancy.closing()])
+        if homes and schedule is self.schedule:
+            publishing = self._tenancy.publishing(admits=kind.tokens == 1)
+            queued[0] = replace(queued[0], before=[publishing, *queued[0].before])
         routine = Routine(
-            overlap.rearranged(segments) if overlap else [queued for _, queued, _ in segments],
+            queued,
             builder.is_repeated,
             by_layer=self._eager,
             counts=homes.counts if homes else None,

@@ -7,11 +7,10 @@ import numpy as np
 from ..backends.args import EXCHANGE
 from ..errors import WorkbenchError, whole_number
 from ..profile import timers
-from ..profile.profile import Admissions, CachedBlocks
 from ..routing import ExpertCounts, ExpertTrace, FixedSet, SteadyCounts
 from ..routing.simulator import AnyPolicy, is_policy, policy_name
 from .expert_homes import ExpertHomes
-from .tenancy import Chosen, tenancy_for
+from .tenancy import Chosen, Tenancy
 
 WARMING_TOKENS = 256  # the last of a trace
 _TOKENS_FOR_COUNTS = 4  # in which the most chosen experts are said to have been chosen
@@ -25,11 +24,9 @@ class ExpertCache:
     What a policy admits after one token is uploaded during the next, and is found from the one after that.
     """
 
-    def __init__(self, homes: ExpertHomes) -> None:
-        self._homes, self._pool = homes, homes.pool
-        self.layers = tuple(block.routing.layer or 0 for block in self._pool.blocks)
+    def __init__(self, homes: ExpertHomes, tenancy: Tenancy) -> None:
+        self._homes, self._pool, self._tenancy, self.layers = homes, homes.pool, tenancy, homes.layers
         self._first_ids = self._pool.experts * np.arange(len(self.layers))[:, None]
-        self._blocks = CachedBlocks(np.array(self.layers), homes.expert_bytes, self._pool.experts)
         self.start()
 
     @property
@@ -43,11 +40,11 @@ class ExpertCache:
 
     @property
     def hits(self) -> int:
-        return int(self._served[:, EXCHANGE.SERVED_ON_GPU].sum() - self._served[:, EXCHANGE.SERVED_OVER_LINK].sum())
+        return int(self._tenancy.totals[EXCHANGE.TALLY_ON_GPU] - self._tenancy.totals[EXCHANGE.TALLY_OVER_LINK])
 
     @property
     def choices(self) -> int:
-        return int(self._served[:, [EXCHANGE.SERVED_ON_GPU, EXCHANGE.SERVED_ON_CPU]].sum())
+        return int(self._tenancy.totals[EXCHANGE.TALLY_ON_GPU] + self._tenancy.totals[EXCHANGE.TALLY_ON_CPU])
 
     @property
     def hit_pct(self) -> float:
@@ -62,13 +59,11 @@ class ExpertCache:
         if isinstance(policy, FixedSet) and isinstance(warm, ExpertTrace):
             warm = warm.counts()  # the trace's last tokens may lack some of the set
         self._is_whole = False
-        tenancy = tenancy_for(policy, slots, len(self.layers), self._pool.experts)
+        self._tenancy.start(policy, slots)
         for chosen in self._warming_tokens(warm, slots):
-            tenancy.step(chosen)
-        self.policy, self.slots, self._tenancy = policy, slots, tenancy
-        self._served = np.zeros(self._homes.served.shape, np.int64)
-        self._is_displaced = False
-        tenancy.settle()
+            self._tenancy.step(chosen)
+        self.policy, self.slots, self._is_displaced = policy, slots, False
+        self._tenancy.settle()
         self._load(first_home=0)
         self._is_whole = True
 
@@ -98,7 +93,7 @@ class ExpertCache:
             self._homes.load(np.column_stack([ids, table[ids]]))
 
     def before_pass(self, shared_blocks: list[int] | None) -> None:
-        """Write the table and the moves. An offloaded prefill names the blocks in which the CPU still has a share."""
+        """An offloaded prefill names the blocks in which the CPU still has a share."""
         if not self._is_whole:  # a policy failed, or was interrupted
             self.start(self.policy, slots=self.slots)
         if shared_blocks is not None:
@@ -108,16 +103,13 @@ class ExpertCache:
         if self._is_displaced:
             self._load(self._pool.first_staging_home)
             self._is_displaced = False
-        self._homes.table_by_id[:] = self._tenancy.table
-        self._homes.admissions.set(self._tenancy.arriving)
 
     def after_token(self) -> None:
-        self._is_whole = False
-        if timers.state.profile is not None:
-            timers.state.profile.admissions.append(Admissions(self._tenancy.arriving[:, 0].copy(), self._blocks))
-        self._served += self._homes.served
-        self._tenancy.step(self._homes.chosen)
-        self._is_whole = True
+        if self._tenancy.needs_python:
+            self._is_whole = False
+            with timers.span("Cache policy in Python", "call"):
+                self._tenancy.step(self._homes.chosen)
+            self._is_whole = True
 
     def __repr__(self) -> str:
         held = f"{self.slots:,} of {self._homes.table.size:,} experts"

@@ -55,7 +55,9 @@ def measured_counts(schedule: Schedule, homes: ExpertHomes, cpu: Residence, gpu:
         workspace=cpu.scratch["workspace"],
     )
     on_cpu = QueuedWork(cpu.runner, [(op_label(op, cpu.device, 1), lower(op, 1, at)) for op in ops], stepwise=False)
-    over_link = QueuedWork(gpu.runner, [homes.admission()], stepwise=False, is_awaited=False)
+    over_link = QueuedWork(
+        gpu.runner, [homes.table_upload(is_for_token=False), homes.admission()], stepwise=False, is_awaited=False
+    )
     link_ends = QueuedWork(gpu.runner, [], stepwise=False)
 
     def seconds(queued: list[QueuedWork], link_experts: int) -> float:

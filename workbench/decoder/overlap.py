@@ -51,8 +51,7 @@ class Overlap:
             self._is_under_way = False
 
     def before_token(self) -> None:
-        self._flags.posted = self._flags.answered = 0
-        self._flags.state, self._is_under_way = EXCHANGE.RUNNING, True
+        self._is_under_way = True
 
     def after_token(self) -> None:
         self._is_under_way = False
@@ -63,8 +62,11 @@ class Overlap:
         if self._flags.state == EXCHANGE.RUNNING:
             self._flags.state = EXCHANGE.CANCELLED
 
-    def rearranged(self, segments: list[SegmentWork]) -> list[QueuedWork]:
-        """Return the same work with all the GPU's started at once, and the CPU's segments in between beside it."""
+    def rearranged(self, segments: list[SegmentWork], closing: HostCall) -> list[QueuedWork]:
+        """Return the same work with all the GPU's started at once, and the CPU's segments in between beside it.
+
+        `closing` is called after those, while the GPU finishes.
+        """
         on_gpu = [index for index, (segment, _, _) in enumerate(segments) if segment.device != CPU]
         first, last = on_gpu[0], on_gpu[-1]
         gpu_work: list[LabelledWork] = []
@@ -84,8 +86,9 @@ class Overlap:
                     elif step.direction == "h2d" and index != first:
                         label, item = self._crossing("collect", replace(label, awaited=True), item, len(beside))
                 gpu_work.append((label, item))
-        started = replace(segments[first][1], work=gpu_work, is_awaited=False)
-        ended = replace(started, work=[], is_awaited=True)
+        lowering = HostCall("Flags", NativeCall(self._library.lower_flags, self._memory.address), needs_range=False)
+        started = replace(segments[first][1], before=[lowering], work=gpu_work, is_awaited=False)
+        ended = replace(started, before=[closing], work=[], is_awaited=True)
         outside = [queued for _, queued, _ in segments]
         return [*outside[:first], started, *beside, ended, *outside[last + 1 :]]
 

@@ -106,7 +106,7 @@ class PassBuilder:
         for segment in self._segments:
             entries = list(self._segment_work(segment))
             if self.homes and segment is on_gpu[0]:
-                entries.insert(0, (None, self.homes.table_upload()))
+                entries.insert(0, (None, self.homes.table_upload(is_for_token=kind.tokens == 1)))
             if self.homes and segment is on_gpu[-1] and kind.tokens == 1:
                 entries.append((None, self.homes.admission()))  # last, since all that follows it waits for it
             if not entries:

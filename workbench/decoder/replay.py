@@ -18,7 +18,7 @@ class Forced(NamedTuple):
     """All that the work of a pass knows of a trace."""
 
     layers: tuple[int, ...]
-    count: int
+    choices: int  # in each block
 
 
 def check_replay(trace: object, model: Model, program: Program) -> ExpertTrace:
@@ -47,7 +47,9 @@ class Replay:
 
     def before_pass(self, tokens: int) -> None:
         chosen = self._experts.take(range(self._next, self._next + tokens), axis=0, mode="wrap")
-        self._rows[: chosen.shape[1], : tokens * self.forced.count] = chosen.swapaxes(0, 1).reshape(chosen.shape[1], -1)
+        self._rows[: chosen.shape[1], : tokens * self.forced.choices] = chosen.swapaxes(0, 1).reshape(
+            chosen.shape[1], -1
+        )
         self._next = (self._next + tokens) % len(self._experts)
 
     def force(self, route: Route, call: Call, tokens: int) -> None:

@@ -37,9 +37,10 @@ def expert_cache_table(records: pd.DataFrame, admissions: Iterable[Admissions]) 
     ).fillna(0)
     table["hits"] -= table["link_misses"]
     uploads = [
-        (blocks.layers[index], 1, blocks.expert_bytes[index])
-        for ids, blocks in admissions
-        for index in ids // blocks.experts
+        (layer, count, count * nbytes)
+        for each in admissions
+        for layer, count, nbytes in zip(*each, strict=True)
+        if count
     ]
     columns = ["admissions", "admitted_bytes"]
     by_layer = pd.DataFrame(uploads, columns=["layer", *columns]).groupby("layer").sum()

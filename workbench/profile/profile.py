@@ -29,17 +29,12 @@ class Run(NamedTuple):
     counts: np.ndarray | None = None  # see Label.counter
 
 
-class CachedBlocks(NamedTuple):
-    layers: np.ndarray
-    expert_bytes: np.ndarray
-    experts: int  # in each
-
-
 class Admissions(NamedTuple):
-    """The experts that were uploaded to the cache during one token."""
+    """How many experts of each block were uploaded to the cache during one pass."""
 
-    ids: np.ndarray
-    blocks: CachedBlocks
+    layers: tuple[int, ...]
+    counts: np.ndarray
+    expert_bytes: np.ndarray
 
 
 class Profile:

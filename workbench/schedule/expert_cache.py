@@ -77,8 +77,8 @@ class ExpertPool:
 
     @property
     def table_bytes(self) -> int:
-        """VRAM beside the homes: two numbers for each expert, and a description of each matrix."""
-        return round_up(len(self.blocks) * (8 * self.experts + 256) + 4 * self.used + 1024, _ALIGNMENT)
+        """VRAM beside the homes: four numbers for each expert, and a description of each matrix."""
+        return round_up(len(self.blocks) * (16 * self.experts + 256) + 4 * self.used + 1024, _ALIGNMENT)
 
     @property
     def nbytes(self) -> int:

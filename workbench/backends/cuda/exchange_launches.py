@@ -7,10 +7,9 @@ from .launches import Chip, Launch
 from .sources import KERNELS, MAX_BLOCK_THREADS, KernelSpec
 
 _FETCH_THREADS: int = CDefinitions(KERNELS / "exchange.cuh").FETCH_THREADS
-# Enough to fill a link. Scattered experts need more than whole tensors, since each starts on pages that are not in the
-# GPU's TLB. Those that run beside other work leave most SMs to it.
-_MOST_BLOCKS = {"fetch_tensor": 22, "fetch": 44, "fetch_misses": 96}
-_SHARE_OF_SMS = {"fetch_tensor": 1 / 6, "fetch": 1 / 3, "fetch_misses": 1}
+# Enough to fill a link. Those that run beside other work leave most SMs to it.
+_MOST_BLOCKS = {"fetch_tensor": 22, "fetch": 22, "fetch_misses": 96}
+_SHARE_OF_SMS = {"fetch_tensor": 1 / 6, "fetch": 1 / 6, "fetch_misses": 1}
 
 
 def _spec(function: str, args: str, threads: int) -> KernelSpec:

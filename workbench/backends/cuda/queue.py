@@ -126,10 +126,16 @@ class CudaQueue(Queue):
 
     def _fetcher(self, work: Fetch, start: int, end: int) -> NativeCall:
         side = self._side_stream()
-        launches = [launch for call in work.calls for launch in plan_launches(call, self._backend.chip)]
-        starts = [start] + [_NO_STAMP] * (len(launches) - 1)
-        bound = [self._bind(launch, at, end, stream=side.stream) for launch, at in zip(launches, starts, strict=True)]
-        return sequence(get_backend(CPU).library, [*side.before, *bound, *side.after])  # type: ignore[attr-defined]
+        calls = [*side.before]
+        for step in work.steps:
+            if isinstance(step, Copy):
+                copy = self._backend.bind_copy(step, side.stream.ptr)
+                calls += [*self._stamp(start, side.stream), copy, *self._stamp(end, side.stream)]
+            else:
+                (launch,) = plan_launches(step, self._backend.chip)
+                calls.append(self._bind(launch, start, end, stream=side.stream))
+            start = _NO_STAMP
+        return sequence(get_backend(CPU).library, calls + side.after)  # type: ignore[attr-defined]
 
     def _record(self, run: Callable[[], None]) -> Callable[[], None]:
         # Relaxed, because the garbage collector may free some other block while the graph is recorded.

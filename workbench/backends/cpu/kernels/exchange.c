@@ -7,6 +7,11 @@
 #define STILL_RUNNING 600 /* CUDA_ERROR_NOT_READY */
 #define ENDED_EARLY (-2)
 
+EXPORT int lower_flags(Flags *flags) {
+    *flags = (Flags){.state = RUNNING};
+    return 0;
+}
+
 /* Waits until the GPU has posted `number` rows. `query(stream)` tells whether it still can: it returns 0 once the
  * work has ended, or the error that ended it. */
 EXPORT int await_rows(Flags *flags, intptr_t number, int (*query)(void *), void *stream) {
@@ -48,8 +53,8 @@ EXPORT int claim(const ClaimArgs *a) {
             a->chosen[j] = a->first_id + expert;
         }
     }
-    a->served[SERVED_ON_GPU] = a->tokens * m->used - on_cpu;
-    a->served[SERVED_ON_CPU] = on_cpu;
-    a->served[SERVED_OVER_LINK] = over_link;
+    a->tallies[TALLY_ON_GPU] = a->tokens * m->used - on_cpu;
+    a->tallies[TALLY_ON_CPU] = on_cpu;
+    a->tallies[TALLY_OVER_LINK] = over_link;
     return 0;
 }

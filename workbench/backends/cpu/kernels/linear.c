@@ -117,6 +117,23 @@ static int count_tiles(const LinearArgs *a, int step) {
     return tiles;
 }
 
+static size_t quantised_row_bytes(int format, int columns) {
+    switch (format) {
+#define X(name, codec) case name: return row_bytes(codec, columns);
+        QUANTISED_FORMATS(X)
+#undef X
+    }
+    return 0;
+}
+
+/* A tile prefetches only what lies PREFETCH_BYTES ahead. These arrive while its input is being quantised. */
+static void request_first_rows(const LinearArgs *a, int expert, int row) {
+    for (const Matrix *m = a->matrices; m < a->matrices + 1 + !!a->gated && !a->routing.home_bytes && row < m->rows; m++) {
+        const char *start = (const char *)m->data + ((size_t)expert * m->rows + row) * quantised_row_bytes(m->format, a->columns);
+        prefetch_ahead(start - PREFETCH_BYTES, PREFETCH_BYTES / 2);
+    }
+}
+
 /* One token's experts take some tens of microseconds, so each worker quantises what it needs for itself, and is spared
  * a barrier. */
 static void one_tokens_experts(Worker *w, const LinearArgs *a) {
@@ -129,6 +146,7 @@ static void one_tokens_experts(Worker *w, const LinearArgs *a) {
         int slot = slots[task / tiles], row = slot / (a->slots / a->tokens);
         const float *x = a->x + (size_t)row * a->x_stride;
         if (is_dense(a->matrices[0].format)) input = x;
+        else if (row != known) request_first_rows(a, EXPERT_OF(r, slot), task % tiles * SHORT_TILE);
         for (int at = 0; input == own && row != known && at < a->columns; at += SPAN)
             quantise(x + at, NULL, 1, min_int(SPAN, a->columns - at) / GROUP, own + at / SPAN);
         known = row;

@@ -95,27 +95,15 @@ DEVICE u32 fetch_expert(const ExpertPool &pool, Move move, u32 dealt) {
 // It may start before the block's router has run. Blocks of the grid may then differ on whether an expert is unused,
 // which is harmless, so the deal of each expert's tiles does not depend on those before.
 DEVICE void fetch(const FetchArgs &a, const Frame &frame) {
-    __shared__ Move next;
     Span span(frame);
-    const volatile MoveList *list = a.list;
-    const volatile Move *moves = (const volatile Move *)(a.list + 1);
-    int count = list->count, pass = list->pass_number, made = 0;
-    Move ahead = {};  // asked for a turn early, since it comes over the link
-    if (threadIdx.x == 0 && count) ahead = {moves[0].id, moves[0].home};
-    for (int n = 0; n < count; n++) {
-        if (threadIdx.x == 0) {
-            bool is_unused = a.unused && ((const volatile int *)a.unused)[ahead.id] == pass;
-            next = {ahead.id, is_unused ? -1 : ahead.home};
-            if (n + 1 < count) ahead = {moves[n + 1].id, moves[n + 1].home};
-        }
-        __syncthreads();
-        Move move = next;
-        __syncthreads();
-        if (move.home < 0) continue;
+    int made = 0;
+    for (int n = 0; n < a.list->count; n++) {
+        Move move = ((const Move *)(a.list + 1))[n];
+        if (a.unused && __syncthreads_or(threadIdx.x == 0 && ((const volatile int *)a.unused)[move.id] == a.list->pass_number)) continue;
         fetch_expert(a.pool, move, 7 * n);
         made++;
     }
-    if (threadIdx.x == 0 && blockIdx.x == 0) a.list->made = made;
+    if (a.made && threadIdx.x == 0 && blockIdx.x == 0) *a.made = made;
 }
 
 // One block.
