@@ -1,4 +1,4 @@
-"""How good the planner is: predictions against measurements, and its flags against llama.cpp's --fit.
+"""How good the planner is: predictions against measurements. `whole_requests` tries its flags in llama.cpp.
 
 Each step saves its rows as they finish, and skips those that OUT already holds. Run all steps on one machine,
 because they use the profile that `calibrate` leaves there.
@@ -20,7 +20,6 @@ from workbench.sources.outline import shape_outline
 from workbench.sources.shapes import Shape
 
 from .common import LLAMA_8B, QWEN_30B, parser
-from .planner_against_fit import compare_with_fit, summarize_fit
 from .planner_buffers import check_buffers, summarize_buffers
 from .planner_predictions import check_predictions, summarize_predictions
 from .planner_repricing import reprice
@@ -30,7 +29,7 @@ from .planner_shapes import MODELS, check_shapes, summarize_shapes
 BUDGETS_GIB = {LLAMA_8B: (2.5, 3.5, 4.5), QWEN_30B: (5, 10, 15)}
 DEPTHS = (0, 4096)
 QWEN_235B = Shape("qwen3moe", 94, 4096, 1536, 64, 4, 128, 151936, 40960, 1e6, experts=128, experts_used=8)
-STEPS = ("buffers", "calibrate", "solver", "shapes", "predictions", "fit", "reprice", "summary")
+STEPS = ("buffers", "calibrate", "solver", "shapes", "predictions", "reprice", "summary")
 
 
 def calibrate(out: Path, llama_bench: str | None) -> None:
@@ -90,8 +89,6 @@ def main() -> None:
         check_shapes(out, machine(), arguments.models, arguments.llama_bench, arguments.rounds)
     if "predictions" in steps:
         check_predictions(out, machine(), budgets, DEPTHS, arguments.rounds)
-    if "fit" in steps and arguments.llama_bench:
-        compare_with_fit(out, machine(), arguments.llama_bench, budgets, DEPTHS, arguments.rounds)
     if "reprice" in steps:
         reprice(out, machine())
     if "summary" in steps:
@@ -102,8 +99,6 @@ def main() -> None:
             print(table_text(summarize_shapes(table)))
         if len(table := Rows(out / "predictions.csv").table):
             print(summarize_predictions(table).round(1).to_string())
-        if len(table := Rows(out / "against_fit_turns.csv").table):
-            print(table_text(summarize_fit(Rows(out / "against_fit.csv").table, table)))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from workbench.benchmark.passes import timed_pass
 from workbench.common.units import GIB, MIB
 from workbench.profile import timers
 
-from .planner_against_fit import PROMPT
 from .planner_rows import Rows
 
+PROMPT = 512
 _TOKENS = 4  # in a turn
 _LEAST_SECONDS = 8  # of turns, which gives fast placements, the noisier ones, more rounds
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 import workbench as wb
 
-from .planner_against_fit import PROMPT
+from .planner_predictions import PROMPT
 from .planner_rows import Rows
 
 
