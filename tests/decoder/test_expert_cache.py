@@ -169,6 +169,19 @@ def test_shared_experts_run_while_the_cpu_works(stand_in):
     assert first_block.query("role == 'ffn_down_shexp'")["start_us"].item() > sent
 
 
+def test_the_guess_for_a_block_is_its_router_on_the_input_of_the_one_before(gpu):
+    model, tokens, _ = reference_case("qwen3moe")
+    with wb.Decoder(model, HALVES, context=8) as decoder, wb.profile.record() as profile:
+        decoder.step(tokens[0])
+        guessed = decoder._engine._overlap.guesses._logits[1].copy()
+    values, caches = {decoder.schedule.program.tokens: tokens[:1].reshape(1, 1)}, {}
+    for op in decoder.schedule.program.ops:
+        values |= zip(op.outputs, op.reference([values[value.base] for value in op.inputs], 0, caches), strict=True)
+    first_input = next(values[op.inputs[0]] for op in decoder.schedule.program.ops if op.name == "Route")
+    assert nmse(guessed, model.tensors["blk.1.ffn_gate_inp.weight"].dequantize() @ first_input[0]) <= 1e-4
+    assert (profile.records()["name"] == "Prefetch experts").sum() == model.config.blocks - 1
+
+
 def test_vram_is_known_beforehand_and_pins_end_with_the_last_decoder(stand_in):
     model = wb.load(TINY_MOE)
     with wb.Decoder(model, HALVES) as decoder:

@@ -78,7 +78,7 @@ typedef struct {
     int experts;
 } UnusedArgs;
 
-/* Divides the misses of one block. Of a token's m misses the first link_counts[m] cross the link, to the homes from
+/* Divides the misses of one block. Of a token's m misses the last link_counts[m] cross the link, to the homes from
  * `slots` on, and the CPU computes the others. */
 typedef struct {
     const float *ids;
@@ -113,6 +113,22 @@ typedef struct {
     int stride;
 } ClaimArgs;
 
+#define MAX_GUESSED_MATRICES 4
+
+/* On the CPU, while the GPU attends: reads the experts that the next block will probably miss into the caches. */
+typedef struct {
+    const float *logits; /* of the block's router, for the input of the router before it */
+    const float *bias;   /* optional; as in RouteArgs */
+    const int *homes;
+    const Flags *flags;
+    const void *matrices[MAX_GUESSED_MATRICES];
+    int expert_bytes[MAX_GUESSED_MATRICES];
+    int experts;
+    int likely; /* how many of the best guesses are considered */
+    int most;   /* how many of those are read */
+    int number; /* the post at which the reading stops */
+} PrefetchArgs;
+
 /* The state of routing/steady.py's policy. The expert in place i of `held` has the home i. */
 typedef struct {
     double *counts; /* by id */
@@ -123,7 +139,7 @@ typedef struct {
     int tokens;
     int half_life; /* 0 where another policy decides, in Python */
     int rescaled_after;
-    float margin;
+    float margin; /* in uses */
 } Steady;
 
 /* Which expert has which home, as the host keeps it between passes. */

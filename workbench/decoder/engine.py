@@ -19,13 +19,15 @@ from ..runtime.routine import Routine
 from ..schedule import Schedule
 from ..schedule.arenas import PINNED
 from ..schedule.expert_cache import ExpertPool
+from ..schedule.segments import shared_routings
 from .budgets import Budgets, budget_of
 from .choices import Choices, routings_of
 from .expert_cache import ExpertCache
 from .expert_homes import ExpertHomes
+from .guesses import Guesses
 from .link_share import counts_for_share, measured_counts
 from .overlap import Overlap, can_overlap
-from .passes import CHOICES, Arenas, PassBuilder, PassKind, shared_routings
+from .passes import CHOICES, Arenas, PassBuilder, PassKind
 from .replay import Replay
 from .residence import Residence
 from .substitutes import in_use
@@ -108,12 +110,12 @@ class Engine:
             warnings.warn(message, WorkbenchWarning, stacklevel=4)
         self._homes = homes = ExpertHomes(pool, gpu, is_pinned=self.pinned.issuperset(pool.matrices))
         if homes.is_pinned:
-            if (cpu_share := self.schedule.placement.moe_cache_cpu_share or None) is None:
+            if (cpu_share := self.schedule.placement.moe_cache_cpu_share) is None:
                 homes.link_counts[:] = measured_counts(self.schedule, homes, self.residences[CPU], gpu)
             else:
                 homes.link_counts[:] = counts_for_share(cpu_share, pool.used)
             if not self._eager and can_overlap(self.schedule.segments):
-                self._overlap = Overlap(gpu)
+                self._overlap = Overlap(gpu, Guesses(self.schedule, homes, gpu, self.residences[CPU]))
         self._tenancy = Tenancy(homes)
         self.cache = ExpertCache(homes, self._tenancy)
 
@@ -166,6 +168,7 @@ class Engine:
             raise WorkbenchError("your own kernels need mode='eager': in replay, ops are fused and recorded")
         schedule, homes = self.schedule.for_tokens(kind.tokens), self._homes
         self._pin_streamed(schedule, kind.tokens)
+        overlap = self._overlap if kind.tokens == 1 else None
         builder = PassBuilder(
             kind=kind,
             is_eager=self._eager,
@@ -175,8 +178,9 @@ class Engine:
             homes=homes,
             choices=self.choices if kind.keeps_choices else None,
             replay=self.replay if kind.forced else None,
+            guesses=overlap.guesses if overlap else None,
         )
-        segments, overlap = builder.segments(), self._overlap if kind.tokens == 1 else None
+        segments = builder.segments()
         queued = [each for _, each, _ in segments]
         if overlap:
             queued = overlap.rearranged(segments, self._tenancy.closing())

@@ -16,7 +16,8 @@ from ..opset.operands import VALUE_BYTES
 from ..profile.labels import BY_KERNEL, WAIT_FOR_GPU, Label
 from ..runtime.routine import HostCall, LabelledWork, QueuedWork
 from ..schedule import Segment, Transfer
-from ..schedule.segments import Step
+from ..schedule.segments import Step, shared_routings
+from .guesses import Guesses
 from .residence import Residence
 
 PATIENCE_MS = 800  # of a GPU that waits for the CPU
@@ -37,7 +38,8 @@ def can_overlap(segments: Sequence[Segment]) -> bool:
 
 
 class Overlap:
-    def __init__(self, gpu: Residence) -> None:
+    def __init__(self, gpu: Residence, guesses: Guesses) -> None:
+        self.guesses = guesses
         self._gpu, self._library = gpu, get_backend(CPU).library  # type: ignore[attr-defined]
         self._memory = gpu.backend.allocate_host(ctypes.sizeof(EXCHANGE.Flags))
         self._flags = EXCHANGE.Flags.from_address(self._memory.address)
@@ -75,7 +77,11 @@ class Overlap:
         for index in range(first, last + 1):
             segment, queued, steps = segments[index]
             if segment.device == CPU:
-                beside.append(self._between_flags(queued, posts, len(beside) + 1))
+                flagged = self._between_flags(queued, posts, len(beside) + 1)
+                for routing in shared_routings([segment]):
+                    prefetching = self.guesses.prefetching(routing, self._memory.address, posts)
+                    flagged = replace(flagged, before=[*prefetching, *flagged.before])
+                beside.append(flagged)
                 continue
             work = list(zip(steps, queued.work, strict=True))
             for step, (label, item) in work if index == last else _downloads_early(work):

@@ -16,7 +16,7 @@ from ..common.device_names import CPU
 from ..common.units import round_up
 from ..errors import WorkbenchWarning
 from ..model import Tensor
-from ..opset import Combine, Experts, Op, Route, Routing, Value
+from ..opset import Combine, Experts, Op, Route, Value
 from ..opset.experts import MISSED
 from ..opset.operands import VALUE_BYTES
 from ..profile.labels import BY_KERNEL, naming_gpus, transfer_label
@@ -24,9 +24,10 @@ from ..runtime.routine import HostCall, LabelledWork, QueuedWork
 from ..schedule import Schedule, Segment, Transfer
 from ..schedule.arenas import ALIGNMENT
 from ..schedule.schedule import STREAM_SLOTS
-from ..schedule.segments import Step, WeightStream
+from ..schedule.segments import Step, WeightStream, shared_routings
 from .choices import Choices
 from .expert_homes import ExpertHomes
+from .guesses import Guesses
 from .op_labels import placed_label
 from .overlap import SegmentWork
 from .replay import Forced, Replay
@@ -69,15 +70,9 @@ class Arenas:
         return self.host_bytes(arena, offset, value.nbytes(tokens)).view(dtype)
 
 
-def shared_routings(segments: list[Segment]) -> list[Routing]:
-    """Return those of the cached blocks whose misses the CPU computes in these segments."""
-    ops = (op for segment in segments for op in segment.ops)
-    return [op.routing for op in ops if isinstance(op, Combine) and op.share == MISSED]
-
-
 @dataclass
 class PassBuilder:
-    """`choices` and `replay` are needed only if the kind of pass asks for them, and `homes` for an expert cache."""
+    """The last four are given only where the kind of pass, or an expert cache, needs them."""
 
     kind: PassKind
     is_eager: bool
@@ -87,6 +82,7 @@ class PassBuilder:
     homes: ExpertHomes | None
     choices: Choices | None
     replay: Replay | None
+    guesses: Guesses | None
 
     def __post_init__(self) -> None:
         self._schedule = self.arenas.schedule
@@ -183,7 +179,8 @@ class PassBuilder:
                     self._used_substitutes.add(substitute)
                     yield work
                     return
-            yield label, lower(op, tokens, at)
+            call = lower(op, tokens, at)
+            yield self.guesses.with_guess(op, label, call, at) if self.guesses else (label, call)
 
     def _stream(
         self, stream: WeightStream, targets: tuple[tuple[Tensor, int], ...], home: Residence

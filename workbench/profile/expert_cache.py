@@ -6,7 +6,7 @@ import pandas as pd
 
 from ..common.device_names import CPU
 from ..opset.experts import CACHED, MISSED
-from .labels import MISSED_EXPERT, WAIT_FOR_CPU, WAIT_FOR_GPU
+from .labels import MISSED_EXPERT, PREFETCH, WAIT_FOR_CPU, WAIT_FOR_GPU
 from .profile import Admissions
 
 _COUNTS = ["hits", "cpu_misses", "link_misses", "admissions", "cpu_bytes", "link_bytes", "admitted_bytes"]
@@ -17,7 +17,8 @@ def expert_cache_table(records: pd.DataFrame, admissions: Iterable[Admissions]) 
     """Return sums over all passes in which the two devices shared a block's experts."""
     rows = records.assign(us=records["end_us"] - records["start_us"])
     next_on_cpu = rows["layer"].where(rows["track"] == CPU).bfill()
-    rows["layer"] = rows["layer"].mask(rows["name"] == WAIT_FOR_GPU, next_on_cpu)
+    cpu_waits = rows["name"].isin([PREFETCH, WAIT_FOR_GPU])
+    rows["layer"] = rows["layer"].mask(cpu_waits, next_on_cpu)
     is_combine = rows["op"].astype(str).str.startswith("Combine")
     is_on_cpu, is_over_link = rows["residency"] == MISSED, rows["kind"] == MISSED_EXPERT
 
@@ -33,7 +34,7 @@ def expert_cache_table(records: pd.DataFrame, admissions: Iterable[Admissions]) 
         cpu_bytes=total("bytes", is_on_cpu & ~is_combine),
         link_bytes=total("bytes", is_over_link),
         gpu_waited_us=total("us", rows["name"] == WAIT_FOR_CPU),
-        cpu_waited_us=total("us", rows["name"] == WAIT_FOR_GPU),
+        cpu_waited_us=total("us", cpu_waits),
     ).fillna(0)
     table["hits"] -= table["link_misses"]
     uploads = [

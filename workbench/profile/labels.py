@@ -12,6 +12,7 @@ OWN = "own"  # the workbench's kernels, as against a library's or a user's
 BY_KERNEL = "kernel"  # the `impl` of a transfer that a kernel makes, so that the driver sees no copy
 MISSED_EXPERT, ADMITTED_EXPERT = "missed expert", "admitted expert"  # kinds of transfer
 WAIT_FOR_CPU, WAIT_FOR_GPU = "Wait for CPU", "Wait for GPU"
+PREFETCH = "Prefetch experts"  # which the CPU does while it waits for the GPU
 _UNBOUNDED = 2**31
 
 

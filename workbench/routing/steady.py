@@ -6,13 +6,13 @@ from .simulator import Changes
 
 
 class SteadyCounts:
-    """Counts each expert's uses, halving every 32 tokens. A miss replaces an expert whose count it exceeds by half.
+    """Counts each expert's uses, halving every 32 tokens. A miss replaces an expert whose count it exceeds by 2.
 
     Without that margin, experts of nearly equal counts would keep changing places, and fill the link with uploads.
     """
 
     name = "workbench"
-    half_life, margin = 32, 1.5
+    half_life, margin = 32, 2.0
     rescaled_after = 512  # half-lives, well within a float's range
 
     def start(self, slots: int, blocks: int, experts_per_block: int) -> None:
@@ -26,7 +26,8 @@ class SteadyCounts:
             self._counts *= 2.0**-self.rescaled_after
             self._tokens = 0
         counts = self._counts
-        counts[chosen] += 2.0 ** (self._tokens / self.half_life)
+        weight = 2.0 ** (self._tokens / self.half_life)
+        counts[chosen] += weight
         self._tokens += 1
         missed = missed[np.argsort(-counts[missed], kind="stable")]
 
@@ -34,7 +35,7 @@ class SteadyCounts:
         newcomers, rivals = missed[:room], missed[room:][: len(held)]
         weakest = np.empty(0, np.intp)
         if len(rivals):
-            bars = counts[held] * self.margin
+            bars = counts[held] + weight * self.margin
             beatable = np.flatnonzero(bars < counts[rivals[0]])
             weakest = beatable[np.argsort(bars[beatable], kind="stable")[: len(rivals)]]
             weakest = weakest[bars[weakest] < counts[rivals[: len(weakest)]]]

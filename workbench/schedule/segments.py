@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 from ..common.device_names import CPU
 from ..model import Tensor
-from ..opset import Experts, Op, Value
+from ..opset import Combine, Experts, Op, Routing, Value
+from ..opset.experts import MISSED
 from ..opset.operands import VALUE_BYTES
 from ..program import Program
 
@@ -83,6 +84,12 @@ class Segment:
     def steps(self) -> list[Step]:
         body = [step for op in self.ops for step in (self.streams.get(op), op) if step]
         return [*self.uploads, *body, *self.downloads]
+
+
+def shared_routings(segments: list[Segment]) -> list[Routing]:
+    """Return those of the cached blocks whose misses the CPU computes in these segments."""
+    ops = (op for segment in segments for op in segment.ops)
+    return [op.routing for op in ops if isinstance(op, Combine) and op.share == MISSED]
 
 
 def cut_segments(

@@ -1,4 +1,6 @@
 /* The CPU's side of exchange_args.h. The calling thread runs these between the pool's segments. */
+#include <math.h>
+
 #include "exchange_args.h"
 #include "pool.h"
 #include "simd.h"
@@ -6,6 +8,7 @@
 #define POLL_NS 1000000
 #define STILL_RUNNING 600 /* CUDA_ERROR_NOT_READY */
 #define ENDED_EARLY (-2)
+#define BYTES_BETWEEN_POLLS 1024
 
 EXPORT int lower_flags(Flags *flags) {
     *flags = (Flags){.state = RUNNING};
@@ -34,6 +37,33 @@ EXPORT int answer(Flags *flags, intptr_t number) {
     return 0;
 }
 
+/* Returns 0 once the GPU has posted. */
+static int prefetch_share(const Worker *w, const PrefetchArgs *a, int expert) {
+    for (int m = 0; m < MAX_GUESSED_MATRICES; m++) {
+        const char *matrix = (const char *)a->matrices[m] + (size_t)expert * a->expert_bytes[m];
+        int end = share_start(w, a->expert_bytes[m], w->index + 1);
+        for (int at = share_start(w, a->expert_bytes[m], w->index); at < end; at += BYTES_BETWEEN_POLLS) {
+            if (__atomic_load_n(&a->flags->posted, __ATOMIC_RELAXED) >= a->number) return 0;
+            for (int line = 0; line < BYTES_BETWEEN_POLLS; line += 64) __builtin_prefetch(matrix + at + line, 0, 2);
+        }
+    }
+    return 1;
+}
+
+/* Each worker takes the rows that it will multiply; see one_tokens_experts. A wrong guess changes no result. */
+EXPORT void prefetch_guesses(Worker *w, const PrefetchArgs *a) {
+    float scores[MAX_EXPERTS];
+    for (int e = 0; e < a->experts; e++) scores[e] = a->bias ? 1 / (1 + expf(-a->logits[e])) + a->bias[e] : a->logits[e];
+    for (int rank = 0, read = 0; rank < a->likely && read < a->most; rank++) {
+        int best = 0;
+        for (int e = 1; e < a->experts; e++) if (scores[e] > scores[best]) best = e;
+        scores[best] = -INFINITY;
+        if (a->homes[best] >= 0) continue;
+        if (!prefetch_share(w, a, best)) return;
+        read++;
+    }
+}
+
 EXPORT int claim(const ClaimArgs *a) {
     const Misses *m = &a->misses;
     int on_cpu = 0, over_link = 0;
@@ -48,7 +78,7 @@ EXPORT int claim(const ClaimArgs *a) {
         over_link += crossing;
         on_cpu += missed - crossing;
         for (int j = 0, rank = 0; j < m->used; j++) {
-            int expert = a->own_ids[j], is_own = IS_MISS(m, expert) && rank++ >= crossing;
+            int expert = a->own_ids[j], is_own = IS_MISS(m, expert) && rank++ < missed - crossing;
             a->own_homes[expert] = is_own ? expert : -1;
             a->chosen[j] = a->first_id + expert;
         }

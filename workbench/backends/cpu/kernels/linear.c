@@ -135,29 +135,36 @@ static void request_first_rows(const LinearArgs *a, int expert, int row) {
 }
 
 /* One token's experts take some tens of microseconds, so each worker quantises what it needs for itself, and is spared
- * a barrier. */
+ * a barrier. Of a cache's misses, a worker takes the same rows of each, which it may have prefetched. */
 static void one_tokens_experts(Worker *w, const LinearArgs *a) {
     const Routing *r = &a->routing;
-    int slots[MAX_EXPERTS], count = 0, tiles = count_tiles(a, SHORT_TILE), known = -1;
-    for (int slot = 0; slot < a->slots; slot++) if (!r->homes || r->homes[EXPERT_OF(r, slot)] >= 0) slots[count++] = slot;
-    Quantised *own = (Quantised *)((char *)w->scratch + SCRATCH_BYTES / 4);
-    const void *input = own;
+    int slots[MAX_EXPERTS], count = 0, tiles = count_tiles(a, SHORT_TILE), spans = ceil_div(a->columns, SPAN);
+    char is_met[MAX_EXPERTS], is_quantised[MAX_EXPERTS];
+    for (int slot = 0; slot < a->slots; slot++) {
+        is_met[slot] = is_quantised[slot] = 0;
+        if (!r->homes || r->homes[EXPERT_OF(r, slot)] >= 0) slots[count++] = slot;
+    }
     FOR_TASKS(task, w, count * tiles) {
-        int slot = slots[task / tiles], row = slot / (a->slots / a->tokens);
+        int slot = slots[r->homes ? task % count : task / tiles], tile = r->homes ? task / count : task % tiles;
+        int row = slot / (a->slots / a->tokens);
         const float *x = a->x + (size_t)row * a->x_stride;
-        if (is_dense(a->matrices[0].format)) input = x;
-        else if (row != known) request_first_rows(a, EXPERT_OF(r, slot), task % tiles * SHORT_TILE);
-        for (int at = 0; input == own && row != known && at < a->columns; at += SPAN)
-            quantise(x + at, NULL, 1, min_int(SPAN, a->columns - at) / GROUP, own + at / SPAN);
-        known = row;
-        run_tile(w, a, task % tiles, SHORT_TILE, (SlotGroup){EXPERT_OF(r, slot), 0, 1}, &slot, &input);
+        const void *input = x;
+        if (!is_dense(a->matrices[0].format)) {
+            Quantised *own = (Quantised *)((char *)w->scratch + SCRATCH_BYTES / 4) + row * spans;
+            if (!is_met[slot]) request_first_rows(a, EXPERT_OF(r, slot), tile * SHORT_TILE);
+            for (int at = 0; !is_quantised[row] && at < a->columns; at += SPAN)
+                quantise(x + at, NULL, 1, min_int(SPAN, a->columns - at) / GROUP, own + at / SPAN);
+            is_met[slot] = is_quantised[row] = 1;
+            input = own;
+        }
+        run_tile(w, a, tile, SHORT_TILE, (SlotGroup){EXPERT_OF(r, slot), 0, 1}, &slot, &input);
     }
 }
 
 void linear(Worker *w, const LinearArgs *a) {
     _Static_assert(2 * TILE_TOKENS * TILE_ROWS * sizeof(float) <= SCRATCH_BYTES / 4, "two tiles must fit");
     int dense = is_dense(a->matrices[0].format), prepared = !dense || a->norm, routed = a->routing.ids != NULL;
-    int fits_scratch = ceil_div(a->columns, SPAN) * sizeof(Quantised) <= SCRATCH_BYTES / 4 && a->slots <= MAX_EXPERTS;
+    int fits_scratch = (size_t)a->tokens * ceil_div(a->columns, SPAN) * sizeof(Quantised) <= SCRATCH_BYTES / 4 && a->slots <= MAX_EXPERTS;
     if (routed && a->slots == a->routing.used && !a->norm && fits_scratch) return one_tokens_experts(w, a);
     if (routed && w->index == w->count - 1) group_slots(a);
     if (prepared) prepare_input(w, a, dense);

@@ -47,7 +47,7 @@ EXPORT int steady_step(Tenancy *t, const int *chosen, intptr_t count) {
     if (next == misses) return 0;
     Ranked *weakest = missed + misses;
     for (int home = 0; home < held; home++) {
-        double bar = counts[s->held[home]] * s->margin;
+        double bar = counts[s->held[home]] + weight * s->margin;
         if (bar < -missed[next].key) weakest[beatable++] = (Ranked){bar, home, s->held[home]};
     }
     qsort(weakest, beatable, sizeof(Ranked), ascending);

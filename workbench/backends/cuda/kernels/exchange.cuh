@@ -128,7 +128,7 @@ DEVICE void fetch_misses(const FetchMissesArgs &a, const Frame &frame) {
     int missed = 0;
     for (int j = 0; j < m->used; j++) missed += missed_experts[j] >= 0;
     u32 dealt = 0;
-    for (int j = 0, rank = 0, crossing = m->link_counts[missed]; rank < crossing; j++) {
+    for (int j = m->used - 1, rank = 0, crossing = m->link_counts[missed]; rank < crossing; j--) {
         if (missed_experts[j] < 0) continue;
         Move move = {a.block * a.pool.experts + missed_experts[j], m->slots + rank++};
         if (threadIdx.x == 0 && blockIdx.x == 0) m->homes[missed_experts[j]] = move.home;
