@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import workbench as wb
-from workbench.calibration import local
+from workbench.calibration import local, probes
 from workbench.calibration.fitting import fit_kind
 from workbench.calibration.llama_cpp import fit_factors
 from workbench.cli import app
@@ -151,3 +151,11 @@ def test_the_commands_print_memory_and_flags():
     shown = CliRunner().invoke(app, ["plan", "random:llama-1b", "--vram", "1.5g", "--machine", "h100"]).stdout
     assert shown.index("predicted for llama.cpp") < shown.index("predicted for workbench")
     assert "tokens/s (" in shown and "\nllama-server -m " in shown and "\nllama-bench -m " in shown
+
+
+def test_the_staging_ring_is_timed_with_weights_that_are_not_pinned(small_probes, stand_in, tmp_path, monkeypatch):
+    pinned = []
+    monkeypatch.setattr(stand_in, "pin", pinned.append)
+    samples = probes.measure_model(probes.write_probes(tmp_path)["dense"], 1, "cuda:0")
+    copies = [copy for sample in samples for copy in sample.schedule.copies(sample.chunk.tokens)]
+    assert any(kind == "weight" for _, kind, _ in copies) and not pinned

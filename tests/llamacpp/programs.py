@@ -72,6 +72,6 @@ def random_placement(rng, build, several_gpus=True):
         kv_unified=rng.random() < 0.2,
         swa_full=rng.random() < 0.2,
         moe_cache_mib=cache_mib,
-        moe_cache_cpu_share=rng.choice([0, 1, 0.7, 1 / 3, 1e-5]) if cache_mib else 0,
+        moe_cache_cpu_share=rng.choice([None, 0, 1, 0.7, 1 / 3, 1e-5]) if cache_mib else None,
         **rng.choice([{}, {}, {"gpu": "cuda:1"}, *splits]),
     )

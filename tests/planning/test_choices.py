@@ -11,9 +11,9 @@ import workbench as wb
 from benchmarks import published_checks
 from workbench.cli import app
 from workbench.common.units import GIB, MIB
+from workbench.hardware.cached_experts import cautious_hit_rate
 from workbench.llamacpp.builds import OLDER
 from workbench.llamacpp.commands import read_command
-from workbench.llamacpp.expert_cache import cautious_hit_rate
 from workbench.opset import Routing
 from workbench.sources.outline import shape_outline, write_outline
 from workbench.sources.shapes import SHAPES
@@ -88,20 +88,13 @@ def test_published_speeds_with_a_cache_are_ranked_right_against_their_neighbours
 )
 def test_a_cache_that_llama_cpp_refuses_is_reported(model, flags, said):
     with pytest.warns(wb.WorkbenchWarning, match=f"will not start.*{said}"):
-        wb.footprint(model, flags)
-
-
-def test_our_engine_says_that_it_leaves_the_cache_out():
-    with pytest.warns(wb.WorkbenchWarning, match="no expert cache"):
-        table = wb.footprint(MOE, "--cpu-moe --moe-cache-mib 500", engine="workbench")
-    with pytest.warns(wb.WorkbenchWarning, match="no expert cache"):
-        decoder = wb.Decoder(DATA / "qwen3moe.gguf", "-ngl 0 --moe-cache-mib 500", context=8)
-    with decoder:
-        assert "expert cache" not in set(table["kind"]) and str(decoder.placement) == "-ngl 0"
+        wb.footprint(model, flags, engine="llama.cpp")
 
 
 def test_a_cache_with_nothing_to_hold_takes_no_memory():
-    assert "expert cache" not in set(wb.footprint(MOE, "-ngl 99 --moe-cache-mib 500")["kind"])
+    assert "expert cache" not in set(wb.footprint(MOE, "-ngl 99 --moe-cache-mib 500", engine="llama.cpp")["kind"])
+    with pytest.warns(wb.WorkbenchWarning, match="left out"):
+        assert "expert cache" not in set(wb.footprint(MOE, "-ngl 99 --moe-cache-mib 500")["kind"])
 
 
 def test_weights_are_pinned_only_where_ram_allows_and_it_gains():
@@ -139,9 +132,13 @@ def test_a_prompt_that_the_cpu_does_faster_raises_the_offload_threshold():
 
 
 def test_a_plan_for_both_engines_shows_the_one_that_llama_cpp_runs_faster():
-    machine = wb.Machine.load(DATA / "machine-v1.json").what_if(ram_bandwidth=30)
+    machine = wb.Machine.load(DATA / "machine-v1.json").what_if(pcie_bandwidth=6)
     found = wb.plan(MOE, "2.6GiB", 4096, machine=machine)
-    assert not found.placement.moe_cache_mib and "--moe-cache-mib" in repr(found).partition("Made for llama.cpp")[2]
+    for_llama_cpp = repr(found).partition("Made for llama.cpp")[2].splitlines()[1]
+    assert (
+        found.placement.moe_cache_mib
+        and wb.plan(MOE, "2.6GiB", 4096, machine=machine, engine="llama.cpp").command() == for_llama_cpp
+    )
 
 
 def test_flags_are_those_of_the_build_or_the_app():

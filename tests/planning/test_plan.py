@@ -1,6 +1,7 @@
 """Plans for real shapes, priced by a recorded profile. Nothing here is run or timed."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import re
@@ -53,7 +54,8 @@ def test_a_plan_fits_both_engines_beats_plain_flags_and_parses_back(models, name
     table = found.candidates
     assert (table["predicted_vram_bytes"] <= gib * GIB).all() and table["candidate"].str.startswith("-ngl").any()
     assert found.predicted_total_s <= 1.03 * table["predicted_total_s"].min()  # that much may go to plainer flags
-    assert parsed(found.llama_cpp_args) == found.placement == parsed(found.llama_bench_args)
+    assert parsed(found.llama_cpp_args) == found.placement
+    assert parsed(found.llama_bench_args) == found.placement.without_expert_cache()
     assert not found.placement.warnings(models[name])
     regexes = [rule.pattern for rule in found.placement.rules if not plain_rule(rule)]
     assert all(regex[0] + regex[-1] == "^$" and "," not in regex for regex in regexes)
@@ -91,7 +93,7 @@ def test_depth_moves_attention_to_the_gpu_and_context_does_not_change_the_time(m
 
 
 def test_more_vram_is_never_slower_and_the_plan_says_what_a_gib_buys(models):
-    found = plan(models["moe"], "2GiB")
+    found = plan(models["moe"], "2GiB", build="older", engine="both")  # which has no expert cache
     curve = found.curve([0, "2GiB", "3GiB", "8GiB"])
     speeds = curve.query("candidate == 'plan'").set_index("vram_budget_bytes")
     assert speeds["predicted_tokens_per_s"].is_monotonic_increasing and speeds["predicted_vram_bytes"][0] == 0
@@ -99,7 +101,10 @@ def test_more_vram_is_never_slower_and_the_plan_says_what_a_gib_buys(models):
     assert found.one_more_gib == pytest.approx(100 * (gain - 1)) and gain > 1
     assert found.bottleneck == "RAM bandwidth" and re.search(r"on the CPU +experts of blocks", repr(found))
     assert found.changed("8GiB").one_more_gib == 0
-    assert found.changed("3GiB", 1024, 0).placement == plan(models["moe"], "3GiB", 1024, 0).placement
+    assert (
+        found.changed("3GiB", 1024, 0).placement
+        == plan(models["moe"], "3GiB", 1024, 0, build="older", engine="both").placement
+    )
     assert len(vram_curve(curve).lines) == 3 and len(placement_map(found.layout).patches) == 2 * (3 * 12 + 1)
 
 
@@ -109,7 +114,7 @@ def test_a_long_prompt_gets_a_large_batch_and_a_long_reply_gets_the_vram(models)
         for prompt, reply in ((4096, 8), (4, 4000))
     )
     assert reading.batch > 512 and reading.placement.offload_batch and writing.placement.offload_batch is None
-    assert writing.predicted_ram_bytes < reading.predicted_ram_bytes
+    assert writing.placement.moe_cache_mib > reading.placement.moe_cache_mib
     with pytest.warns(wb.WorkbenchWarning, match="for the workbench; in llama.cpp"):
         assert reading.command().startswith(f"GGML_OP_OFFLOAD_MIN_BATCH={reading.placement.offload_batch} llama-server")
 
@@ -162,6 +167,7 @@ def test_every_architecture_plans_and_the_stages_add_up_to_its_schedule(path):
 
 def test_demands_count_what_the_schedule_does():
     found, machine = plan(TINY, "8GiB", 2048), wb.Machine.load(MACHINE)
+    machine = dataclasses.replace(machine, cpu=dataclasses.replace(machine.cpu, memory_bytes=1))  # nothing is pinned
     schedule = found._search.pricer.schedule(wb.Placement.parse("--n-cpu-ffn 2"), 64)
     decode, prefill = (list(CostModel(machine).pass_demands(schedule, Chunk(tokens, 0))) for tokens in (1, 64))
     counts = collections.Counter(demand.name for demand in decode)
@@ -216,7 +222,7 @@ def test_text_from_a_file_stays_inert(tmp_path):
     [
         ({"vram": "lots"}, "lots"), ({"depth": 9000}, "depth.*cannot exceed"), ({"depth": -1}, "depth"),
         ({"objective": "fast"}, "objective"), ({"objective": "total", "reply": 8000}, "reply"),
-        ({"engine": "vllm"}, "vllm"), ({"kv_type": "q4_0"}, "q4_0"), ({"machine": "h9"}, "h9.*h100"),
+        ({"engine": "vllm"}, "vllm"), ({"kv_type": "q5_0"}, "q5_0"), ({"machine": "h9"}, "h9.*h100"),
         ({"gpu_bandwidth": 0}, "GPU bandwidth"), ({"ram_bandwidth": float("nan")}, "RAM bandwidth"),
         ({"threads": 0}, "threads"), ({"batch": 1.5}, "batch"), ({"machine": 3}, "not 3"),
     ],

@@ -28,6 +28,7 @@ from ..support import DATA, ROOT
 
 ENGINES = ["workbench", "llama.cpp"]
 PC = {"gpu": "RTX 3060 12GB", "cores": 6, "memory": "DDR4-3200", "channels": 2, "ram": "32GiB", "pcie": "4.0x16"}
+WITH_EXPERTS = ("qwen3-30b-a3b", "gpt-oss-20b", "qwen3.5-35b-a3b", "deepseek-v2-lite")
 MOE = "random:qwen3-30b-a3b"
 pytestmark = pytest.mark.filterwarnings("ignore:.*was trained for:workbench.WorkbenchWarning")
 
@@ -50,8 +51,8 @@ def test_published_speeds_are_predicted_with_each_machine_left_out_of_its_fit():
         assert speed == pytest.approx(row.predicted_tokens_per_s, rel=0.1)
 
 
-def short_model(rng):
-    name = rng.choice(["llama-8b", "qwen3-30b-a3b", "gpt-oss-20b", "qwen3.5-35b-a3b", "deepseek-v2-lite", "gemma3-4b"])
+def short_model(rng, names=("llama-8b", *WITH_EXPERTS, "gemma3-4b")):
+    name = rng.choice(names)
     return shape_outline(name, replace(SHAPES[name], blocks=4), rng.choice(["Q4_K_M", "Q8_0", "IQ2_XS", "F16"]))
 
 
@@ -65,11 +66,15 @@ def random_facts(rng):
     }
 
 
-def random_case(seed):
+def random_case(seed, with_our_cache=False):
     """A machine's facts, the machine or else a calibrated one, and a function that predicts on any machine."""
     rng = random.Random(seed)
     model, facts, engine = short_model(rng), random_facts(rng), rng.choice(ENGINES)
     placement = rng.choice(["gpu", "cpu", "-ngl 3", "--cpu-moe", "-nkvo", "-ngl 2 --no-op-offload", "-ngl 1 --no-mmap"])
+    if with_our_cache:
+        model, engine = short_model(rng, WITH_EXPERTS), "workbench"
+        share = rng.choice(["", "", "--moe-cache-cpu-share 0", "--moe-cache-cpu-share 0.6", "--no-op-offload"])
+        placement = f"--n-cpu-moe {rng.choice([3, 4])} --moe-cache-mib {rng.choice([450, 900])} {share}"
     usual = {"depth": rng.choice([0, 300, 20_000]), "prompt": rng.choice([8, 512, 3000]), "engine": engine}
 
     def predict(machine, **changes):
@@ -86,7 +91,15 @@ def is_no_slower(better, worse):
 
 @pytest.mark.parametrize("seed", cases(range(9), range(9, 24)))
 def test_more_bandwidth_or_cores_is_never_slower_and_depth_never_faster(seed):
-    facts, machine, predict = random_case(seed)
+    check_better_machines(*random_case(seed))
+
+
+@pytest.mark.parametrize("seed", cases(range(6), range(6, 40)))
+def test_with_our_expert_cache_a_better_machine_is_never_slower(seed):
+    check_better_machines(*random_case(seed, with_our_cache=True))
+
+
+def check_better_machines(facts, machine, predict):
     for name, sizes in {"gpu": (100, 900, 9000), "ram": (10, 80, 500), "pcie": (2, 12, 60)}.items():
         low, middle, high = (predict(machine.what_if(**{f"{name}_bandwidth": size})) for size in sizes)
         assert is_no_slower(high, middle) and is_no_slower(middle, low), name
@@ -133,10 +146,13 @@ def test_a_deep_cache_on_a_slow_card_is_held_to_its_bytes(engine):
     assert 0.6 * 330e9 / nbytes < row["predicted_tokens_per_s"] <= row["predicted_high_tokens_per_s"] <= 331e9 / nbytes
 
 
-def plans_over_budgets(seed, **work):
+def plans_over_budgets(seed, with_our_cache=False, **work):
     rng = random.Random(seed)
     model, machine = short_model(rng), wb.Machine.describe(**random_facts(rng) | {"gpu": rng.choice(["3060", "5090"])})
-    plan = wb.plan(model, machine=machine, engine=rng.choice(ENGINES), **work)
+    engine = rng.choice(ENGINES)
+    if with_our_cache:
+        model, engine = short_model(rng, WITH_EXPERTS), "workbench"
+    plan = wb.plan(model, machine=machine, engine=engine, **work)
     budgets = sorted(rng.randrange(256 * MIB, model.nbytes + GIB) for _ in range(12))
     curve = plan.curve(budgets).query("candidate == 'plan'")
     assert len(curve) == len(budgets)
@@ -153,6 +169,11 @@ def test_more_vram_is_never_slower(seed):
     if seed % 2:
         assert not rises(1 / plans_over_budgets(seed, objective="decode")["predicted_tokens_per_s"]).any()
     assert not rises(plans_over_budgets(seed, objective="total" if seed % 4 else None)["predicted_total_s"]).any()
+
+
+@pytest.mark.parametrize("seed", cases(range(1), range(1, 16)))
+def test_with_our_expert_cache_more_vram_is_never_slower(seed):
+    assert not rises(plans_over_budgets(seed, with_our_cache=True)["predicted_total_s"]).any()
 
 
 def test_what_our_engine_fuses_changes_nothing_for_llama_cpp():
@@ -190,9 +211,9 @@ def test_the_link_and_pinning_change_llama_cpps_prefill():
 def test_cache_types_that_only_llama_cpp_has_are_sized_for_it_and_refused_for_running():
     table = wb.footprint("random:llama-8b", "-ctk q4_0 -ctv q4_0", 8192, engine="llama.cpp")
     assert table["bytes"][table["kind"] == "kv"].sum() == 288 * MIB
-    assert "cannot run this" in repr(wb.plan("random:llama-1b", machine=wb.Machine.describe("3060"), kv_type="q4_0"))
-    with pytest.raises(wb.PlacementError, match="no q4_0 KV cache"):
-        wb.Decoder("random:tiny", "cpu -ctk q4_0")
+    assert "cannot run this" in repr(wb.plan("random:llama-1b", machine=wb.Machine.describe("3060"), kv_type="q5_0"))
+    with pytest.raises(wb.PlacementError, match="no q5_0 KV cache"):
+        wb.Decoder("random:tiny", "cpu -ctk q5_0")
 
 
 def test_a_named_card_keeps_room_for_the_desktop_and_the_plan_says_so():

@@ -69,9 +69,13 @@ def test_each_card_holds_its_layers_its_scratch_and_a_context(engine):
 def test_llama_cpp_spreads_by_free_memory_and_divides_its_expert_cache_by_the_split():
     spread = wb.footprint(DENSE, "llama-server -ngl 99 -c 4096", machine=TWO).query("kind == 'kv'")
     assert spread.groupby("device").size().to_dict() == {"cuda:0": 7, "cuda:1": 1}
-    cached = wb.footprint(MOE, "--cpu-moe -ts 3,1 --moe-cache-mib 400", machine=TWO).query("kind == 'expert cache'")
+    cached = wb.footprint(MOE, "--cpu-moe -ts 3,1 --moe-cache-mib 400", machine=TWO, engine="llama.cpp").query(
+        "kind == 'expert cache'"
+    )
     assert (by_device(cached) / MIB).to_dict() == pytest.approx({"cuda:0": 300, "cuda:1": 100}, abs=6)
-    first_only = wb.footprint(MOE, "-ncmoe 4 -ts 3,1 --moe-cache-mib 400", machine=TWO).query("kind == 'expert cache'")
+    first_only = wb.footprint(MOE, "-ncmoe 4 -ts 3,1 --moe-cache-mib 400", machine=TWO, engine="llama.cpp").query(
+        "kind == 'expert cache'"
+    )
     assert (by_device(first_only) / MIB).to_dict() == pytest.approx({"cuda:0": 400}, abs=6)
 
 

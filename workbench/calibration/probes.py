@@ -135,7 +135,10 @@ def measure_model(model: Model, threads: int, gpu: str | None) -> list[Sample]:
 
 
 def _in_turns(model: Model, cases: list[tuple[str, int, list[Chunk]]], seconds: float) -> list[Sample]:
-    """Each case is a placement, a thread count, and the passes to time."""
+    """Each case is a placement, a thread count, and the passes to time.
+
+    Nothing is pinned, since it is the staging ring whose speed has to be learnt. Pinned weights go by the link's.
+    """
     rng = np.random.default_rng(0)
     ids = rng.integers(0, model.config.vocab_size, max(*SIZES.gpu_batches, SIZES.steps + 1)).tolist()
     taken: dict[tuple[Decoder, Chunk], list[TimedPass]] = defaultdict(list)
@@ -143,7 +146,7 @@ def _in_turns(model: Model, cases: list[tuple[str, int, list[Chunk]]], seconds: 
         decoders = []
         for placement, count, chunks in cases:
             context = max(chunk.position + chunk.tokens for chunk in chunks) + SIZES.steps
-            decoder = Decoder(model, placement, context, max(chunk.tokens for chunk in chunks), count)
+            decoder = Decoder(model, placement, context, max(chunk.tokens for chunk in chunks), count, pin=False)
             decoders.append((stack.enter_context(decoder), chunks))
         for is_warm_up in _rounds(seconds):
             for decoder, chunks in decoders:

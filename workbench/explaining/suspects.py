@@ -7,11 +7,11 @@ from ..common.device_names import CPU
 from ..common.display import counted
 from ..common.units import GIB, MIB, format_size
 from ..llamacpp.commands import ALL_THREADS, FIT_MARGIN, Command
+from ..llamacpp.costs import PINNING_RESERVE
 from ..llamacpp.editing import Changes
 from ..llamacpp.known_flags import BENCH
 from ..planning.candidates import USUAL_BATCH
 from ..planning.engines import total_bytes
-from ..planning.settings import PINNING_RESERVE
 from . import from_log
 from .situation import Situation
 

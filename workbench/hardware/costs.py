@@ -3,19 +3,28 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Self
+from functools import partial
+from typing import Self
 
 import numpy as np
 
+from ..backends.pinning import PINNED_SHARE_OF_RAM
 from ..common.device_names import CPU, FIRST_GPU
 from ..common.engines import WORKBENCH
-from ..opset import Attention, Linear, Map, Op, Splice
+from ..model.widened import Widened
+from ..opset import Attention, Combine, Experts, Linear, Map, Op, Route, Routing, Splice
+from ..opset.experts import CACHED
 from ..schedule import Schedule, Segment
 from . import defaults
 from .bottleneck import TimeSpent
+from .cached_experts import CachedExperts, cautious_hit_rate
+from .chunks import Chunk as Chunk
+from .chunks import prefill_chunks as prefill_chunks
+from .chunks import runs_in as runs_in
 from .demands import STAGING_GB_PER_S, Demand, op_demand
 from .facts import HOST_PASS, Device, EngineProfile
 from .machine import Machine
+from .overlap import exposed
 
 _UNSPLIT_POSITIONS = 256
 _FEW_ROWS = 512
@@ -24,27 +33,8 @@ _OVERLAP_REACHED = 0.5  # of a pipeline's ideal saving; published runs on two an
 HitRate = Callable[[float], float]  # of an expert cache, by the share of all experts that it holds
 
 
-class Chunk(NamedTuple):
-    """Passes over `tokens` each, at `position` on average."""
-
-    tokens: int
-    position: int
-    passes: float = 1
-    with_logits: bool = True
-
-
-def prefill_chunks(prompt: int, depth: int, batch: int) -> list[Chunk]:
-    full = (prompt - 1) // batch
-    last = Chunk(prompt - full * batch, depth + full * batch)
-    return [Chunk(batch, depth + (full - 1) * batch // 2, full, with_logits=False), last] if full else [last]
-
-
 def side_of(device: str) -> str:
     return "cpu" if device == CPU else "gpu"
-
-
-def runs_in(op: Op, chunk: Chunk) -> bool:
-    return chunk.with_logits or not op.outputs[0].last_only
 
 
 def fastest_threads(times: dict[int, float]) -> int:
@@ -70,6 +60,7 @@ class CostModel:
     """
 
     engine = WORKBENCH
+    overlaps_streams = True  # with the GPU's work
 
     def __init__(
         self,
@@ -80,6 +71,7 @@ class CostModel:
     ) -> None:
         self.machine, self.hit_rate = machine, hit_rate
         self._further: dict[str, Self] = {}
+        self.known_blocks: dict[object, list[list[Demand]]] = {}  # what CachedExperts has worked out, by misses
         self.is_calibrated = self.engine in machine.engines
         self.profile = profile or machine.engines.get(self.engine) or self.default_profile(machine)
         self.threads = threads or fastest_threads({count: self._slowdown(count, 1) for count in self.thread_counts})
@@ -143,9 +135,27 @@ class CostModel:
         """An activation's crossing."""
         return [Demand("link copy", 1, self._link_us(nbytes))]
 
-    def stream_demands(self, op: Op, nbytes: float, chunk: Chunk, is_pinned: bool) -> list[Demand]:
-        """An op's weights on their way to the GPU; our engine sends `nbytes`, and pins nothing."""
-        return self.upload_demands(nbytes, is_pinned=False)
+    def flagged_copy_demands(self, nbytes: int) -> list[Demand]:
+        """A crossing while the devices overlap: a kernel moves the row, and no host waits for the GPU."""
+        return [Demand("gpu other", 1), Demand("link copy", 0, self._link_us(nbytes))]
+
+    def stream_demands(self, op: Op, nbytes: float, chunk: Chunk, is_pinned: bool, beside_us: float) -> list[Demand]:
+        """An op's weights on their way to the GPU. Pinned ones start while it works for `beside_us` on earlier ops."""
+        is_chosen = isinstance(op, Experts) and op.inputs[0].rows(chunk.tokens) == 1
+        if not is_pinned or is_chosen or any(isinstance(weight, Widened) for weight in op.weights):
+            return self.upload_demands(nbytes, is_pinned=False)
+        return exposed(self.upload_demands(nbytes, is_pinned), beside_us, partial(self.pass_us, tokens=chunk.tokens))
+
+    def pins(self, schedule: Schedule) -> bool:
+        """Return whether the weights that a GPU reads from the host are pinned."""
+        return sum(weight.nbytes for weight in schedule.pinned_weights()) <= self.pinnable_bytes
+
+    @property
+    def pinnable_bytes(self) -> int:
+        return int(PINNED_SHARE_OF_RAM * self.machine.cpu.memory_bytes)
+
+    def expected_hit_rate(self, share: float, routing: Routing) -> float:
+        return self.hit_rate(share) if self.hit_rate else cautious_hit_rate(share, routing)
 
     def upload_demands(self, nbytes: float, is_pinned: bool) -> list[Demand]:
         """Memory that is not pinned goes through a staging buffer first."""
@@ -171,30 +181,72 @@ class CostModel:
     def _demands_by_gpu(self, schedule: Schedule, chunk: Chunk) -> Iterator[tuple[str, Demand]]:
         """Yield each demand of a pass with the device whose model prices it. A CPU's op counts with its block's."""
         yield CPU, Demand(HOST_PASS, max(len(schedule.gpus), 1))  # each GPU's part is launched and awaited on its own
-        for segment in schedule.for_tokens(chunk.tokens).segments:
-            for op in segment.ops:
-                if not runs_in(op, chunk):
-                    continue
-                device = segment.device
-                if device == CPU:
-                    device = schedule.placement.layer_device(op.layer, schedule.program.blocks)
-                for demand in self.on(device)._placed_demands(op, segment, schedule, chunk):
-                    yield device, demand
-            for transfer in segment.uploads + segment.downloads:
-                if chunk.with_logits or not transfer.value.last_only:
-                    for demand in self.on(segment.device).copy_demands(transfer.value.nbytes(chunk.tokens)):
-                        yield segment.device, demand
+        variant, is_pinned = schedule.for_tokens(chunk.tokens), self.pins(schedule)
+        cache = self.cached_experts(schedule, is_pinned)
+        on_gpu = [segment for segment in variant.segments if segment.device != CPU]
+        for segment in variant.segments:
+            yield from self._segment_demands(segment, schedule, chunk, is_pinned, cache)
+            costs, overlaps = self.on(segment.device), cache is not None and cache.overlaps and chunk.tokens == 1
+            for transfers, end in ((segment.uploads, 0), (segment.downloads, -1)):
+                for value in (transfer.value for transfer in transfers):
+                    if chunk.with_logits or not value.last_only:
+                        copy = (
+                            costs.flagged_copy_demands
+                            if overlaps and segment is not on_gpu[end]
+                            else costs.copy_demands
+                        )
+                        yield from ((segment.device, demand) for demand in copy(value.nbytes(chunk.tokens)))
+        if cache and variant is not schedule:
+            yield from ((cache.pool.gpu, demand) for demand in cache.reloading(chunk))
 
-    def _placed_demands(self, op: Op, segment: Segment, schedule: Schedule, chunk: Chunk) -> list[Demand]:
+    def cached_experts(self, schedule: Schedule, is_pinned: bool) -> CachedExperts | None:
+        """The devices take turns without pinning, and beside weights that the host has to stream."""
+        if (pool := schedule.pool) is None:
+            return None
+        overlaps = is_pinned and not any(segment.streams for segment in schedule.segments)
+        return CachedExperts(self.on(pool.gpu), pool, schedule.placement.moe_cache_cpu_share, is_pinned, overlaps)
+
+    def _segment_demands(
+        self, segment: Segment, schedule: Schedule, chunk: Chunk, is_pinned: bool, cache: CachedExperts | None
+    ) -> Iterator[tuple[str, Demand]]:
+        """Both devices' shares of a cached block are priced together, at the GPU's Combine."""
+        mixture: list[Op] = []
+        beside_us = 0.0  # the GPU's work since weights last crossed, or since a token's row left for the CPU
+        for op in segment.ops:
+            if not runs_in(op, chunk):
+                continue
+            device = segment.device
+            if device == CPU:
+                device = schedule.placement.layer_device(op.layer, schedule.program.blocks)
+            costs = self.on(device)
+            if cache and isinstance(op, Experts | Combine) and op.share:
+                if op.share != CACHED:
+                    continue
+                mixture.append(op)
+                if isinstance(op, Experts):
+                    continue
+                demands = cache.demands(mixture, chunk, schedule.for_tokens(chunk.tokens) is not schedule, beside_us)
+                mixture, beside_us = [], 0.0
+            else:
+                demands = costs._placed_demands(op, segment, schedule, chunk, is_pinned, beside_us)
+            yield from ((device, demand) for demand in demands)
+            if cache and isinstance(op, Route) and chunk.tokens == 1 and op.routing in cache.pool.index_of:
+                beside_us = 0.0
+            elif self.overlaps_streams and (cache or segment.streams):
+                own_us = costs.pass_us((demand for demand in demands if demand.name.startswith("gpu")), chunk.tokens)
+                beside_us = own_us if op in segment.streams else beside_us + own_us
+
+    def _placed_demands(
+        self, op: Op, segment: Segment, schedule: Schedule, chunk: Chunk, is_pinned: bool, beside_us: float
+    ) -> list[Demand]:
         """Return what an op asks where the schedule has put it, with the sending of its weights."""
-        placement = schedule.placement
         if segment.device == CPU and op.cache_or_state:
             is_offloaded = schedule.for_tokens(chunk.tokens) is not schedule
-            if is_offloaded or placement.layer_device(op.layer, schedule.program.blocks) != CPU:
+            if is_offloaded or schedule.placement.layer_device(op.layer, schedule.program.blocks) != CPU:
                 return self.host_cache_demands(op, chunk)
         demands = self.op_demands(op, side_of(segment.device), chunk)
         if stream := segment.streams.get(op):
-            demands += self.stream_demands(op, stream.nbytes(chunk.tokens), chunk, placement.is_pinned)
+            demands += self.stream_demands(op, stream.nbytes(chunk.tokens), chunk, is_pinned, beside_us)
             if stream.chosen_experts(chunk.tokens):
                 demands += self.copy_demands(0)  # the host reads which they are
         return demands
@@ -207,7 +259,10 @@ class CostModel:
 
     def us(self, demands: Iterable[Demand], chunk: Chunk) -> float:
         """Return the time of these demands in all the chunk's passes."""
-        return chunk.passes * sum(self._demand_us(demand, chunk.tokens) for demand in demands)
+        return chunk.passes * self.pass_us(demands, chunk.tokens)
+
+    def pass_us(self, demands: Iterable[Demand], tokens: int) -> float:
+        return sum(self._demand_us(demand, tokens) for demand in demands)
 
     def _demand_us(self, demand: Demand, tokens: int) -> float:
         us = demand.us(self.profile.efficiencies[demand.name])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..common.device_names import CPU
 from ..common.engines import LLAMA_CPP
-from ..common.units import round_up
+from ..common.units import GIB, round_up
 from ..hardware import Machine
 from ..hardware.costs import Chunk, CostModel
 from ..hardware.defaults import runtime_bytes
@@ -28,7 +28,6 @@ from ..opset import (
     Map,
     Op,
     Route,
-    Routing,
     Scan,
     SelectiveScan,
     SparseAttention,
@@ -40,9 +39,10 @@ from ..placement import Placement
 from ..schedule import Schedule, Segment
 from ..schedule.schedule import CONTEXT_PADDING
 from .buffers import RUNTIME_ON_H200, is_pipelined
-from .expert_cache import MOST_TOKENS, cautious_hit_rate, is_cacheable, pools_by_layer
+from .expert_cache import MOST_TOKENS, is_cacheable, pools_by_layer
 
 FITTED_PATH = Path(__file__).with_name("fitted.json")  # written by `python -m benchmarks.published`
+PINNING_RESERVE = 4 * GIB  # of RAM that pinned weights, which cannot be paged out, leave to everything else
 
 # The kernels that an op takes on the GPU, where that is not one.
 _KERNELS: dict[type[Op], float] = {
@@ -126,6 +126,7 @@ def efficiencies_from(fit: Mapping[str, float], card: CardClass) -> dict[str, Ef
 
 class LlamaCppCosts(CostModel):
     engine = LLAMA_CPP
+    overlaps_streams = False
 
     @classmethod
     def default_profile(cls, machine: Machine | None) -> EngineProfile:
@@ -163,7 +164,7 @@ class LlamaCppCosts(CostModel):
             return demand._replace(compute_us=_F32_MATMUL_SLOWNESS * flops / device.peak_gflop_per_s / 1e3)
         return demand
 
-    def stream_demands(self, op: Op, nbytes: float, chunk: Chunk, is_pinned: bool) -> list[Demand]:
+    def stream_demands(self, op: Op, nbytes: float, chunk: Chunk, is_pinned: bool, beside_us: float) -> list[Demand]:
         """It sends only the experts that the chunk uses, from pinned memory unless the file is mapped."""
         used = share_of_experts_used(op, chunk.tokens) * sum(tensor.nbytes for tensor in op.tensors)
         return self.upload_demands(used, is_pinned)
@@ -174,13 +175,15 @@ class LlamaCppCosts(CostModel):
         nbytes = op.cache_or_state.nbytes(round_up(chunk.position + chunk.tokens, CONTEXT_PADDING))
         return [*self.op_demands(op, "gpu", chunk), *self.upload_demands(nbytes, is_pinned=True)]
 
-    def _placed_demands(self, op: Op, segment: Segment, schedule: Schedule, chunk: Chunk) -> list[Demand]:
+    def _placed_demands(
+        self, op: Op, segment: Segment, schedule: Schedule, chunk: Chunk, is_pinned: bool, beside_us: float
+    ) -> list[Demand]:
         placement = schedule.placement
         if placement.moe_cache_mib and is_cacheable(op):
             pool = pools_by_layer(schedule.program, placement).get(op.layer)
             if pool and segment.device in (CPU, pool.gpu):
                 return self.cached_demands(op, chunk, pool.share, placement, is_streamed=segment.device != CPU)
-        return super()._placed_demands(op, segment, schedule, chunk)
+        return super()._placed_demands(op, segment, schedule, chunk, is_pinned, beside_us)
 
     def cached_demands(
         self, op: Op, chunk: Chunk, share: float, placement: Placement, is_streamed: bool
@@ -198,7 +201,7 @@ class LlamaCppCosts(CostModel):
         if op.inputs[0].rows(chunk.tokens) > MOST_TOKENS:
             return self.op_demands(op, "cpu", chunk)
         missed = 1 - self.expected_hit_rate(share, op.routing)
-        on_cpu = missed * placement.moe_cache_cpu_share
+        on_cpu = missed * (placement.moe_cache_cpu_share or 0)
         uploaded = missed - on_cpu
         demands = self.op_demands(op, "gpu", chunk) + self.upload_demands(uploaded * used_bytes, placement.is_pinned)
         demands.append(Demand("link copy", _UPLOAD_LAUNCH * uploaded * used * op.routing.experts * len(op.weights)))
@@ -211,8 +214,12 @@ class LlamaCppCosts(CostModel):
                 demands += 2 * self.copy_demands(op.outputs[0].nbytes(chunk.tokens))
         return demands
 
-    def expected_hit_rate(self, share: float, routing: Routing) -> float:
-        return self.hit_rate(share) if self.hit_rate else cautious_hit_rate(share, routing)
+    def pins(self, schedule: Schedule) -> bool:
+        return schedule.placement.is_pinned
+
+    @property
+    def pinnable_bytes(self) -> int:
+        return self.machine.cpu.memory_bytes - PINNING_RESERVE
 
     def is_pipelined(self, schedule: Schedule) -> bool:
         return is_pipelined(schedule)

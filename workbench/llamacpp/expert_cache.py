@@ -1,4 +1,4 @@
-"""llama.cpp's expert cache: which blocks it serves, how --moe-cache-mib is divided, and a cautious hit rate."""
+"""llama.cpp's expert cache: which blocks it serves, and how --moe-cache-mib is divided."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,7 +12,6 @@ from ..placement import Placement
 from ..program import Program
 
 MOST_TOKENS = 32  # in a batch that the cache serves; a larger one only copies from it
-_HALVING_TOKENS = 4  # real models on varied text show 1 to 4, and one about 6
 
 
 @dataclass(frozen=True)
@@ -102,13 +101,3 @@ def refused_expert_cache(program: Program, placement: Placement) -> str | None:
     if blocks.on_host(placement) and not blocks.pools(placement):
         return "the expert cache is too small for the experts of one token"
     return None
-
-
-def cautious_hit_rate(share: float, routing: Routing) -> float:
-    """Return a hit rate below those of most models whose routing is known.
-
-    With even routing, the misses would be the share that is not cached. Real routing repeats itself, so that they
-    halve once the cache holds the experts of a few tokens.
-    """
-    tokens_held = share * routing.experts / routing.used
-    return 1 - (1 - share) / (1 + tokens_held / _HALVING_TOKENS)

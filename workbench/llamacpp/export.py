@@ -109,11 +109,17 @@ def _placing_arguments(placement: Placement, build: Build, other_gpus: bool, for
     arguments += _rule_arguments(placement.rules, build, for_bench)
     if placement.moe_cache_mib:
         arguments += ["--moe-cache-mib", str(placement.moe_cache_mib)]
-    if placement.moe_cache_cpu_share and not for_bench:
-        arguments += ["--moe-cache-cpu-share", _decimal(placement.moe_cache_cpu_share)]
+    if _has_cpu_share(placement, build) and not for_bench:
+        arguments += ["--moe-cache-cpu-share", _decimal(placement.moe_cache_cpu_share or 0)]
     arguments += device_arguments(placement, other_gpus, "/" if for_bench else ",")
     arguments += ["-ctk", placement.kv_types[0], "-ctv", placement.kv_types[1]]
     return arguments + build.load_arguments(placement.load_mode, for_bench)
+
+
+def _has_cpu_share(placement: Placement, build: Build) -> bool:
+    """A share of 0 is what a build without the flag does."""
+    share = placement.moe_cache_cpu_share
+    return bool(share) or (share is not None and build.has_cpu_share)
 
 
 def _rule_arguments(rules: tuple[Rule, ...], build: Build, for_bench: bool) -> list[str]:

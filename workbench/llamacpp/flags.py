@@ -31,7 +31,7 @@ def placement_flags(placement: Placement) -> list[str]:
         flags += ["-lm", placement.load_mode]
     if placement.moe_cache_mib:
         flags += ["--moe-cache-mib", str(placement.moe_cache_mib)]
-    if placement.moe_cache_cpu_share:
+    if placement.moe_cache_cpu_share is not None:
         flags += ["--moe-cache-cpu-share", f"{placement.moe_cache_cpu_share:g}"]
     if placement.slots != 1:
         flags += ["-np", str(placement.slots)]

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 OFFLOAD_BATCH = 32  # as in llama.cpp
 LOAD_MODES = ("mmap", "mmap+mlock", "none", "mlock", "dio")
-NO_EXPERT_CACHE = "the workbench's engine has no expert cache, so --moe-cache-mib is left out"
 MAX_SLOTS = 256  # as in llama.cpp
 
 
@@ -36,7 +35,8 @@ class Placement:
     `kv_unified` (-kvu) pools it. With `swa_full` (--swa-full), sliding-window caches hold the whole context.
 
     `moe_cache_mib` is VRAM for the most used of the experts that the CPU holds. The CPU computes
-    `moe_cache_cpu_share` of those that are not there, and the rest are uploaded.
+    `moe_cache_cpu_share` of those that are not there, and the rest cross the link. Left as None, it is 0 in
+    llama.cpp, and our engine measures which share is fastest.
 
     With two or more cards, `gpus` is -dev and `gpu` is the first of them. `tensor_split` is -ts, a share of the layers
     for each. Left empty it means by free memory, and the shares count as equal until `with_shares` fills them in.
@@ -55,7 +55,7 @@ class Placement:
     kv_unified: bool = False
     swa_full: bool = False
     moe_cache_mib: int = 0
-    moe_cache_cpu_share: float = 0.0
+    moe_cache_cpu_share: float | None = None
     gpus: tuple[str, ...] = ()
     tensor_split: tuple[float, ...] = ()
 
@@ -80,8 +80,9 @@ class Placement:
             raise PlacementError(f"slots must be a count from 1 to {MAX_SLOTS}, not {self.slots!r}")
         if type(self.moe_cache_mib) is not int or self.moe_cache_mib < 0:
             raise PlacementError(f"moe_cache_mib must be a count of MiB, not {self.moe_cache_mib!r}")
-        if type(self.moe_cache_cpu_share) not in (int, float) or not 0 <= self.moe_cache_cpu_share <= 1:
-            raise PlacementError(f"the cache's CPU share must be from 0 to 1, not {self.moe_cache_cpu_share!r}")
+        share = self.moe_cache_cpu_share
+        if share is not None and (type(share) not in (int, float) or not 0 <= share <= 1):
+            raise PlacementError(f"the cache's CPU share must be from 0 to 1, not {share!r}")
         for name in ("kv_unified", "swa_full"):
             if type(getattr(self, name)) is not bool:
                 raise PlacementError(f"{name} must be True or False, not {getattr(self, name)!r}")
@@ -153,9 +154,9 @@ class Placement:
         return max(context // self.cache_streams, 1)
 
     def without_expert_cache(self) -> Placement:
-        if not self.moe_cache_mib and not self.moe_cache_cpu_share:
+        if not self.moe_cache_mib and self.moe_cache_cpu_share is None:
             return self
-        return replace(self, moe_cache_mib=0, moe_cache_cpu_share=0.0, label="")
+        return replace(self, moe_cache_mib=0, moe_cache_cpu_share=None, label="")
 
     def check_runs_here(self) -> None:
         """Raise if only llama.cpp has the kernels for this placement."""

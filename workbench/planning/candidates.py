@@ -3,17 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import NamedTuple
 
 import pandas as pd
 
 from ..common.engines import LLAMA_CPP, WORKBENCH
 from ..hardware.bottleneck import TimeSpent
+from ..hardware.cached_experts import cached_share
 from ..hardware.costs import CostModel, fastest_threads
 from ..hardware.machine import Machine
 from ..hardware.ranges import basis, range_us
 from ..llamacpp.apps import App
 from ..llamacpp.builds import CURRENT, Build
-from ..llamacpp.costs import LlamaCppCosts
 from ..llamacpp.expert_cache import pools_by_layer
 from ..llamacpp.export import server_arguments
 from ..model import Model
@@ -23,6 +24,7 @@ from ..routing import ExpertCounts, ExpertTrace
 from ..schedule import Buffer, Schedule
 from .budgets import Memory
 from .engines import COST_MODELS, MARGIN, engine_buffers, total_bytes, vram_by_gpu
+from .hit_rates import hit_rate_in
 from .programs import check_runs_here, program_to_plan
 from .schedules import fused_schedule
 from .server import Server
@@ -114,6 +116,12 @@ class Candidate:
         return 1e6 / self.token_range_us[0]
 
 
+class CacheUse(NamedTuple):
+    nbytes: int
+    share: float  # of the cached blocks' experts
+    hit_rate: float
+
+
 class Pricer:
     """Prices placements for a Problem, and remembers them."""
 
@@ -128,8 +136,8 @@ class Pricer:
     def _cost_model(self) -> CostModel:
         """Choose the threads by decode, or without a GPU to take the prefill, by the objective."""
         machine, work, engine_costs = self.problem.machine, self.problem.work, COST_MODELS[self.problem.engines[0]]
-        routing = self.problem.routing
-        costs = engine_costs(machine, self.problem.threads, hit_rate=routing.expected_hit_rate if routing else None)
+        hit_rate = hit_rate_in(engine_costs.engine, self.problem.routing)
+        costs = engine_costs(machine, self.problem.threads, hit_rate=hit_rate)
         if self.problem.threads or machine.gpu or work.objective == "decode":
             return costs
         chunks = work.chunks(work.aim, self.problem.usual_batch)
@@ -140,8 +148,9 @@ class Pricer:
         }
         return options[fastest_threads(times)]
 
-    def schedule(self, placement: Placement, batch: int) -> Schedule:
-        return fused_schedule(self.program, placement, self.problem.work.context, batch)
+    def schedule(self, placement: Placement, batch: int, engine: str | None = None) -> Schedule:
+        """By default that of the engine that is priced."""
+        return fused_schedule(self.program, placement, self.problem.work.context, batch, engine or self.costs.engine)
 
     def for_engine(self, engine: str, threads: int) -> "Pricer":
         """Return a pricer of the same problem for another engine."""
@@ -156,7 +165,8 @@ class Pricer:
         )
         return replace(candidate, token=token, prompt=prompt).time_us(work, work.aim)
 
-    def buffers(self, schedule: Schedule, engine: str) -> list[Buffer]:
+    def buffers(self, placement: Placement, batch: int, engine: str) -> list[Buffer]:
+        schedule = self.schedule(placement, batch, engine)
         return engine_buffers(schedule, engine, self.problem.machine, self.problem.server, self.problem.model)
 
     def price(self, placement: Placement, batch: int) -> Candidate:
@@ -166,7 +176,7 @@ class Pricer:
 
     def _price(self, placement: Placement, batch: int) -> Candidate:
         problem, work, schedule = self.problem, self.problem.work, self.schedule(placement, batch)
-        buffers = {engine: self.buffers(schedule, engine) for engine in problem.engines}
+        buffers = {engine: self.buffers(placement, batch, engine) for engine in problem.engines}
         vram = {engine: vram_by_gpu(rows) for engine, rows in buffers.items()}
         held, needed = {}, {}
         for gpu in dict.fromkeys(gpu for sizes in vram.values() for gpu in sizes):
@@ -184,28 +194,38 @@ class Pricer:
             needed=Memory(needed, ram),
             token=token,
             prompt=prompt,
-            token_range_us=range_us(self.costs, token, "decode", assumptions + self._cache_doubts(placement)),
+            token_range_us=range_us(self.costs, token, "decode", assumptions + self._cache_doubts(placement, batch)),
             prompt_range_us=range_us(self.costs, prompt, "prefill", assumptions + _SPLIT_DOUBTS * (len(held) > 1)),
             objective_us=prompts * prompt.total_us + tokens * token.total_us,
             buffers=buffers[max(vram, key=lambda engine: sum(vram[engine].values()) + MARGIN[engine])],
         )
 
-    def _cache_doubts(self, placement: Placement) -> int:
+    def _cache_doubts(self, placement: Placement, batch: int) -> int:
         """Return how many assumptions an expert cache counts as: few were measured, and its hits may be a guess."""
-        if not placement.moe_cache_mib:
+        if self.cache_use(placement, batch) is None:
             return 0
         return 1 if self.problem.routing else 3
 
-    def hit_rate(self, candidate: Candidate) -> float | None:
-        """Return the share of the cached blocks' choices that should be found in the expert cache, if there is one."""
-        if not candidate.placement.moe_cache_mib or not isinstance(self.costs, LlamaCppCosts):
+    def cache_use(self, placement: Placement, batch: int) -> CacheUse | None:
+        """Return what the priced engine's expert cache holds and should find, if it has one."""
+        if not placement.moe_cache_mib:
             return None
-        pools = pools_by_layer(self.program, candidate.placement).values()
-        return fmean(self.costs.expected_hit_rate(pool.share, pool.routing) for pool in pools) if pools else None
+        if self.costs.engine == WORKBENCH:
+            if (own := self.schedule(placement, batch).pool) is None:
+                return None
+            share = cached_share(own)
+            return CacheUse(own.nbytes, share, self.costs.expected_hit_rate(share, own.blocks[0].routing))
+        if not (pools := pools_by_layer(self.program, placement).values()):
+            return None
+        return CacheUse(
+            nbytes=sum(pool.nbytes for pool in set(pools)),
+            share=fmean(pool.share for pool in pools),
+            hit_rate=fmean(self.costs.expected_hit_rate(pool.share, pool.routing) for pool in pools),
+        )
 
     def assumptions(self, candidate: Candidate) -> list[str]:
         assumed = list(self.program.assumptions)
-        if self.hit_rate(candidate) is not None and self.problem.routing is None:
+        if self.cache_use(candidate.placement, candidate.batch) and self.problem.routing is None:
             assumed.append(
                 "the expert cache's hit rate is a cautious guess from other models' routing; for this model's own, "
                 "give a trace or an imatrix as --experts"
@@ -231,8 +251,8 @@ class Pricer:
         if len(machine.gpus) > 1:
             for index, gpu in enumerate(machine.gpus):
                 row[f"predicted_gpu{index}_vram_bytes"] = candidate.held.vram.get(gpu, 0)
-        if (hit_rate := self.hit_rate(candidate)) is not None:
-            row["predicted_expert_hit_pct"] = 100 * hit_rate
+        if cache := self.cache_use(candidate.placement, candidate.batch):
+            row["predicted_expert_hit_pct"] = 100 * cache.hit_rate
         return row | {
             "predicted_vram_bytes": candidate.vram_bytes,
             "predicted_ram_bytes": candidate.ram_bytes,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common.device_names import CPU
+from ..common.engines import LLAMA_CPP
 from ..placement import Placement, Rule
 from .budgets import Memory
 from .candidates import Pricer
@@ -28,8 +29,9 @@ class Setting(NamedTuple):
     def offloads(self) -> bool:
         return self.offload_batch is not None
 
-    def applied_to(self, base: Placement) -> Placement:
-        load_mode = "none" if self.is_pinned else "mmap"
+    def applied_to(self, base: Placement, engine: str) -> Placement:
+        """Our engine pins without being told to."""
+        load_mode = "none" if self.is_pinned and engine == LLAMA_CPP else "mmap"
         return replace(base, offload_batch=self.offload_batch, kv_on_cpu=self.kv_on_cpu, load_mode=load_mode)
 
 
@@ -121,5 +123,5 @@ class Estimates:
 
     def base(self, trial: Trial) -> Placement:
         """Return the placement with the trial's GPUs and setting, and everything on those GPUs."""
-        base = trial.setting.applied_to(self.problem.base)
+        base = trial.setting.applied_to(self.problem.base, self.problem.engine)
         return replace(base, gpu_layers=self.blocks + 1, gpu=trial.gpus[0], gpus=trial.gpus)

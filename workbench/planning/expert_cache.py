@@ -1,5 +1,6 @@
-"""The best placement with llama.cpp's expert cache: --n-cpu-moe, and all the VRAM that this leaves as the cache."""
+"""The best placement with an expert cache: --n-cpu-moe, and all the VRAM that this leaves as the cache."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import replace
 
@@ -16,13 +17,12 @@ from .stages import streaming_us
 
 CPU_SHARE = 0.7  # of the misses. Nearer to 1, the cache would stop following the text.
 _MIXES = 8  # of cached blocks and whole ones
-_STEP_MIB = 50
+STEP_MIB = 50
 
 
-class ExpertCache:
-    def __init__(self, estimates: Estimates, cpu_share: float) -> None:
-        self._estimates, self._cpu_share = estimates, cpu_share
-        self._blocks = ExpertBlocks(estimates.pricer.program)
+class CacheFinder(ABC):
+    def __init__(self, estimates: Estimates) -> None:
+        self._estimates = estimates
 
     def best(self, trial: Trial, budget: Memory, to_beat: float) -> Proposal | None:
         """With several GPUs all blocks are cached, since a card's part of the cache goes by its count of layers."""
@@ -36,6 +36,18 @@ class ExpertCache:
             best = proposal
         return best
 
+    @abstractmethod
+    def _with_cached_blocks(self, trial: Trial, budget: Memory, count: int) -> Proposal | None:
+        """Return the placement whose first `count` blocks have their experts on the CPU, if a cache fits beside it."""
+
+
+class ExpertCache(CacheFinder):
+    """llama.cpp's."""
+
+    def __init__(self, estimates: Estimates, cpu_share: float | None) -> None:
+        super().__init__(estimates)
+        self._cpu_share, self._blocks = cpu_share, ExpertBlocks(estimates.pricer.program)
+
     def _with_cached_blocks(self, trial: Trial, budget: Memory, count: int) -> Proposal | None:
         estimates = self._estimates
         placement = replace(estimates.base(trial), rules=cpu_experts(count, estimates.blocks))
@@ -47,7 +59,7 @@ class ExpertCache:
             return None
         shares = gpu_shares(placement, list(on_host))
         room = min((budget.vram[gpu] - memory.vram[gpu]) / share for gpu, share in shares.items())
-        mib = int(room / MIB) // _STEP_MIB * _STEP_MIB
+        mib = int(room / MIB) // STEP_MIB * STEP_MIB
         placement = replace(placement, moe_cache_mib=mib, moe_cache_cpu_share=self._cpu_share)
         if not (pools := self._blocks.pools(placement)):
             return None

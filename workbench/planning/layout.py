@@ -25,7 +25,7 @@ def _part(buffer: Buffer) -> str:
     """Norms and routers count as attention, whose device they share."""
     name = buffer.name
     if buffer.kind != "weight":
-        return "KV"
+        return "embedding" if buffer.layer is None else "KV"  # a look-up of n-grams keeps the last tokens
     if buffer.layer is None:
         if name in TABLES and buffer.device == CPU:
             return "embedding"

@@ -49,6 +49,6 @@ def _needed_in_llama_cpp(search: Search, candidate: Candidate) -> dict[str, int]
         return None
     if not candidate.held.vram.keys() <= asked.keys():
         raise WorkbenchError("llama-fit-params does not see this plan's GPUs")
-    buffers = search.pricer.buffers(search.pricer.schedule(candidate.placement, candidate.batch), LLAMA_CPP)
+    buffers = search.pricer.buffers(candidate.placement, candidate.batch, LLAMA_CPP)
     unreported = vram_by_gpu(b for b in buffers if b.kind not in _REPORTED_KINDS or b.name in LATE_BUFFERS)
     return {gpu: asked[gpu].total_bytes + size + MARGIN[LLAMA_CPP] for gpu, size in unreported.items()}

@@ -1,7 +1,7 @@
 """What the reader of a plan should know beside its figures, as sentences."""
 
 from ..common.display import sentence
-from ..common.engines import WORKBENCH
+from ..common.engines import LLAMA_CPP, WORKBENCH
 from ..common.formatting import figure
 from ..common.units import format_size
 from ..llamacpp.buffers import refused_cache_types
@@ -46,7 +46,7 @@ def _several_gpus(pricer: Pricer, best: Candidate) -> list[str]:
 
 def _in_llama_cpp(pricer: Pricer, best: Candidate, budget: Memory) -> list[str]:
     problem, placement = pricer.problem, best.placement
-    schedule, notes = pricer.schedule(placement, best.batch), []
+    schedule, notes = pricer.schedule(placement, best.batch, LLAMA_CPP), []
     if refused := refused_cache_types(schedule):
         notes.append(f"llama.cpp will not start with these cache types: {refused}.")
     if best.vram_bytes:

@@ -90,7 +90,7 @@ def plan(
 
     `experts` is the model's routing, for an expert cache's hit rate: a trace, or the file of one or of an imatrix.
     `build` is the llama.cpp to write flags for: "current", "older" or its path. `app`, "lm-studio" or "ollama", limits
-    the plan to that app's settings. Each of the three makes llama.cpp the default engine.
+    the plan to that app's settings. Either of these two makes llama.cpp the default engine.
     """
     options = ServerOptions(slots, kv_unified, swa_full, mmproj, draft, loras, cache_ram, checkpoints)
     base = options.placed(Placement(kv_types=parse_kv_type(kv_type)))
@@ -106,7 +106,7 @@ def plan(
     program = program_to_plan(loaded)  # a model that cannot be planned is refused before a minute of calibration
     server, _ = options.server(loaded)
     routing = _routing_of(loaded, experts)
-    if engine is None and (program.refusal or options.is_given or app or build or routing):
+    if engine is None and (program.refusal or options.is_given or app or build):
         engine = LLAMA_CPP
     if engine != LLAMA_CPP:
         check_runs_here(loaded, program)

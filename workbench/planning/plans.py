@@ -15,7 +15,8 @@ from ..common.display import facts_html, list_html, printable, verbatim_html
 from ..common.engines import LLAMA_CPP, WORKBENCH
 from ..common.formatting import figure
 from ..common.units import GIB, parse_budget
-from ..decoder.budgets import Sizes
+from ..decoder import Decoder
+from ..decoder.budgets import Budgets, Sizes
 from ..errors import OutOfMemoryError, WorkbenchError, WorkbenchWarning, whole_number
 from ..llamacpp.apps import Settings, app_settings
 from ..llamacpp.builds import BATCHED_BENCH, is_llama_bench
@@ -25,6 +26,7 @@ from ..llamacpp.server_presets import preset_text
 from ..llamacpp.shells import POSIX, shell_line
 from ..model.outline import Outline
 from ..placement import Placement
+from ..sources import Source
 from . import wording
 from .advice import what_would_fit
 from .budgets import Memory, listed_budgets, settle_budget
@@ -69,6 +71,20 @@ class Plan:
         self.predicted_prefill_tokens_per_s = problem.work.prompt * 1e6 / best.prompt.total_us
         self.predicted_total_s = best.time_us(problem.work, Aim.REQUEST) / 1e6
         self.predicted_vram_bytes, self.predicted_ram_bytes = best.vram_bytes, best.ram_bytes
+
+    def decoder(self, mode: str = "replay") -> Decoder:
+        """Open the plan in the workbench's engine, within its budget. The model is downloaded or generated only now."""
+        settings = self.placement, self.context, self.batch, self.threads
+        return Decoder(self._source, *settings, mode=mode, vram=self._budgets or None)
+
+    @property
+    def _source(self) -> Source:
+        model = self._problem.model
+        return (model.source or model) if isinstance(model, Outline) else model
+
+    @property
+    def _budgets(self) -> Budgets:
+        return tuple(self.vram_by_gpu.values()) if len(self.vram_by_gpu) > 1 else self.vram
 
     # Exports
 
@@ -147,7 +163,7 @@ class Plan:
         if self.engine != WORKBENCH:
             return None
         pricer = self._search.pricer
-        needed = Memory(vram_by_gpu(pricer.buffers(pricer.schedule(self.placement, self.batch), LLAMA_CPP)), 0)
+        needed = Memory(vram_by_gpu(pricer.buffers(self.placement, self.batch, LLAMA_CPP)), 0)
         return None if needed.fits(self._budget) else f"it would need {needed.vram_in_words} of VRAM"
 
     def _warn_of_llama_cpp(self) -> None:
@@ -196,13 +212,8 @@ class Plan:
 
     def verify(self, rounds: int = 3, tokens: int = 32, prefill: bool = True, progress: bool = True) -> pd.DataFrame:
         """Run the candidates on this machine, in turns and within the budget: predicted beside measured."""
-        model = self._problem.model
-        source = (model.source or model) if isinstance(model, Outline) else model
-        budgets = tuple(self.vram_by_gpu.values())
-        verification = Verification(
-            self._problem, budgets if len(budgets) > 1 else self.vram, self._llama_bench, tokens
-        )
-        measured = verification.run(source, list(self._rivals.values()), rounds, prefill, progress)
+        verification = Verification(self._problem, self._budgets, self._llama_bench, tokens)
+        measured = verification.run(self._source, list(self._rivals.values()), rounds, prefill, progress)
         table = pd.concat([self.candidates, measured], axis=1)
         return table.assign(error_pct=100 * (table["predicted_tokens_per_s"] / table["tokens_per_s"] - 1))
 

@@ -122,7 +122,7 @@ class Race:
         return self._proposed(entry.finder, entry.trial, budget, to_beat)
 
     def _limit(self, trial: Trial) -> Memory:
-        return with_pinnable_ram(self._problem, self.budget) if trial.setting.is_pinned else self.budget
+        return with_pinnable_ram(self._estimates.pricer.costs, self.budget) if trial.setting.is_pinned else self.budget
 
     def _oddity_of(self, entry: _Entry) -> Oddity:
         return self._oddity(entry.proposal.placement, entry.trial.setting.batch)
@@ -132,7 +132,7 @@ class Race:
             placement.kv_on_cpu,
             placement.offload_batch is None,
             placement.moe_cache_mib > 0,
-            placement.moe_cache_cpu_share > 0,
+            bool(placement.moe_cache_cpu_share),
         ]
         halvings = max(self._problem.usual_batch // batch, 1).bit_length() - 1
         return Oddity(not is_plain(placement), sum(oddities) + halvings + len(placement.named_gpus))

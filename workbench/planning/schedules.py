@@ -3,21 +3,28 @@
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+from ..common.engines import WORKBENCH
 from ..placement import Placement
 from ..program import Program
 from ..schedule import Schedule, build_schedule
+from ..schedule.expert_cache import unusable_cache
 
 _MOST_KEPT = 128  # for each program
 # A schedule holds a copy of its program, so the original's end frees them all.
 _built: WeakKeyDictionary[Program, dict[tuple[Placement, int, int], Schedule]] = WeakKeyDictionary()
 
 
-def fused_schedule(program: Program, placement: Placement, context: int, batch: int) -> Schedule:
-    """Return the fused schedule. Placements that differ only in load mode or expert cache share its segments."""
+def fused_schedule(program: Program, placement: Placement, context: int, batch: int, engine: str) -> Schedule:
+    """Return the fused schedule. Only our engine's has the expert cache in it; llama.cpp's is priced beside it.
+
+    Placements that differ only in what is not in it share its segments.
+    """
     schedules = _built.setdefault(program, {})
-    key = replace(placement.without_expert_cache(), load_mode="mmap"), context, min(batch, context)
+    is_cached = engine == WORKBENCH and placement.moe_cache_mib > 0 and not unusable_cache(program, placement)
+    built = placement if is_cached else placement.without_expert_cache()
+    key = replace(built, load_mode="mmap", moe_cache_cpu_share=None), context, min(batch, context)
     if key not in schedules:
         if len(schedules) == _MOST_KEPT:
             del schedules[next(iter(schedules))]
-        schedules[key] = build_schedule(program, *key, fused=True)
+        schedules[key] = build_schedule(program, *key, fused=True, expert_cache=is_cached)
     return replace(schedules[key], placement=placement)

@@ -14,6 +14,7 @@ from .candidates import Candidate, Pricer, Problem
 from .estimates import Estimates, Finder, Setting, Trial
 from .expert_cache import CPU_SHARE, ExpertCache
 from .one_gpu import OneGpu
+from .own_cache import OwnCache
 from .plain_flags import PlainFlags, cpu_experts
 from .race import ALIKE, Race
 from .settings import Settings, gpu_orders, with_pinnable_ram
@@ -98,19 +99,23 @@ class Search:
         finders: list[Finder] = [plain.by_layers]
         if self._has_experts and (problem.app is None or problem.app.has_cpu_experts):
             finders.append(plain.by_experts)
-        if self._has_experts and problem.engine == LLAMA_CPP and problem.build.has_expert_cache and not problem.app:
-            finders.append(ExpertCache(self.estimates, 0.0).best)
-            if problem.build.has_cpu_share and not problem.server.loras:  # with adapters, it uploads every miss
-                finders.append(ExpertCache(self.estimates, CPU_SHARE).best)
+        if not self._has_experts or not problem.build.has_expert_cache or problem.app:
+            return finders
+        if problem.engine != LLAMA_CPP:
+            return [*finders, OwnCache(self.estimates).best]
+        finders.append(ExpertCache(self.estimates, None).best)
+        if problem.build.has_cpu_share and not problem.server.loras:  # with adapters, it uploads every miss
+            finders.append(ExpertCache(self.estimates, CPU_SHARE).best)
         return finders
 
     def _with_load_mode(self, candidate: Candidate, budget: Memory) -> Candidate:
         """Return the candidate with pinned weights only if llama.cpp gains by them, and RAM allows."""
         problem, batch = self.problem, candidate.batch
-        may_pin = problem.engine == BOTH and candidate.fits(with_pinnable_ram(problem, budget))
-        if not candidate.vram_bytes or not (may_pin or candidate.placement.is_pinned):
+        if not candidate.vram_bytes or not (problem.engine == BOTH or candidate.placement.is_pinned):
             return candidate
-        llama_cpp = self.pricer.for_engine(LLAMA_CPP, candidate.threads) if may_pin else self.pricer
+        llama_cpp = self.pricer.for_engine(LLAMA_CPP, candidate.threads) if problem.engine == BOTH else self.pricer
+        if not candidate.fits(with_pinnable_ram(llama_cpp.costs, budget)):
+            return candidate
         mapped, pinned = (replace(candidate.placement, load_mode=mode) for mode in ("mmap", "none"))
         with_mapped, with_pinned = (llama_cpp.price(placement, batch) for placement in (mapped, pinned))
         gains = any(
@@ -124,7 +129,8 @@ class Search:
         if not self.problem.machine.gpu:
             return {}
         gpus = like.placement.layer_gpus if self.problem.app and like.vram_bytes else tuple(self.problem.machine.gpus)
-        setting = Setting(like.batch, like.placement.offload_batch, like.placement.is_pinned)
+        is_pinned = self.problem.engine == LLAMA_CPP and like.placement.is_pinned  # ours pins whatever it can
+        setting = Setting(like.batch, like.placement.offload_batch, is_pinned)
         trial, blocks = Trial(gpus, setting, self.problem.work.aim), self.estimates.blocks
         plain, found = PlainFlags(self.estimates, fills=False), {}
         race = Race(self.estimates, budget, trial.aim)

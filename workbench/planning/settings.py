@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..common.engines import LLAMA_CPP, WORKBENCH
 from ..common.units import GIB
-from ..hardware.costs import Chunk
+from ..hardware.costs import Chunk, CostModel
 from ..hardware.crossover import offload_threshold
 from ..opset import Experts, Linear
 from ..placement.placement import OFFLOAD_BATCH
@@ -13,13 +13,12 @@ from .candidates import USUAL_BATCH, Problem
 from .estimates import Estimates, Setting
 from .stages import streaming_us
 
-PINNING_RESERVE = 4 * GIB  # of RAM that pinned weights, which cannot be paged out, leave to everything else
 _BATCHES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _THRESHOLD_BATCHES = (8, 16, *_BATCHES)
 
 
-def with_pinnable_ram(problem: Problem, budget: Memory) -> Memory:
-    return replace(budget, ram=min(budget.ram, problem.machine.cpu.memory_bytes - PINNING_RESERVE))
+def with_pinnable_ram(costs: CostModel, budget: Memory) -> Memory:
+    return replace(budget, ram=min(budget.ram, costs.pinnable_bytes))
 
 
 class Settings:
@@ -48,9 +47,9 @@ class Settings:
     def _pinnings(self, budget: Memory) -> list[bool]:
         """Pinned weights are never slower, so mapped ones are tried only where RAM may be too short for them."""
         problem = self._problem
-        if problem.engine != LLAMA_CPP or (problem.app and not problem.app.has_pinning):
+        if problem.app and not problem.app.has_pinning:
             return [False]
-        pinnable = with_pinnable_ram(problem, budget).ram
+        pinnable = with_pinnable_ram(self._estimates.pricer.costs, budget).ram
         if problem.model.nbytes - budget.total_vram > pinnable:
             return [False]
         most_on_cpu = problem.model.nbytes + sum(

@@ -17,10 +17,10 @@ from ..llamacpp.expert_cache import refused_expert_cache
 from ..model import Model
 from ..opset.operands import KV_TYPES
 from ..placement import Placement
-from ..placement.placement import NO_EXPERT_CACHE
 from ..program import Program
 from ..routing import ExpertCounts, ExpertTrace
 from ..schedule import Buffer, Schedule
+from ..schedule.expert_cache import unusable_cache
 from ..sources import Source
 from ..sources.outline import outline
 from .candidates import USUAL_BATCH, Candidate, Pricer, Problem
@@ -50,7 +50,7 @@ class Setup:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return fused_schedule(self.program, self.placement, self.context, self.batch)
+        return fused_schedule(self.program, self.placement, self.context, self.batch, self.engine)
 
     def buffers(self, machine: Machine | None) -> list[Buffer]:
         return engine_buffers(self.schedule, self.engine, machine, self.server, self.model)
@@ -138,10 +138,10 @@ def set_up(
     cards = machine.gpus if machine else {}
     spare = vram or {gpu: card.spare_bytes for gpu, card in cards.items()}
     setup = _spread(setup, spare, may_spread=command is not None and command.may_spread)
-    if setup.engine == WORKBENCH and placement.moe_cache_mib:
+    if setup.engine == WORKBENCH and (reason := unusable_cache(program, setup.placement)):
         uncached = setup.placement.without_expert_cache()
-        setup = replace(setup, placement=uncached, assumptions=(*setup.assumptions, NO_EXPERT_CACHE))
-    if refused := refused_expert_cache(program, setup.placement):
+        setup = replace(setup, placement=uncached, assumptions=(*setup.assumptions, reason))
+    if setup.engine == LLAMA_CPP and (refused := refused_expert_cache(program, setup.placement)):
         setup = replace(setup, assumptions=(*setup.assumptions, f"llama.cpp will not start: {refused}"))
     if command is None:
         return setup
@@ -186,7 +186,7 @@ def _engine(
     """The workbench's, unless something shows that llama.cpp is meant."""
     is_pasted = command is not None and (command.program is not None or command.fits)
     holds_more = overrides.server.is_given or server.projector or server.draft or server.loras
-    only_llama_cpp = program.refusal or not set(placement.kv_types) <= set(KV_TYPES) or placement.moe_cache_mib
+    only_llama_cpp = program.refusal or not set(placement.kv_types) <= set(KV_TYPES)
     return LLAMA_CPP if is_pasted or holds_more or only_llama_cpp else WORKBENCH
 
 

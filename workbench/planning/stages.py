@@ -153,9 +153,9 @@ def _stage_us(
 
 
 def streaming_us(costs: CostModel, op: Op, chunk: Chunk, is_pinned: bool) -> float:
-    """Return the time to send an op's weights to the GPU."""
-    nbytes = sum(tensor.nbytes for tensor in op.tensors)
-    return costs.us(costs.stream_demands(op, nbytes, chunk, is_pinned), chunk)
+    """Return the time to send an op's weights to the GPU. Its own time stands for that of the op before."""
+    nbytes, beside_us = sum(tensor.nbytes for tensor in op.tensors), costs.op_us(op, "gpu", chunk._replace(passes=1))
+    return costs.us(costs.stream_demands(op, nbytes, chunk, is_pinned, beside_us), chunk)
 
 
 def _copies_us(costs: CostModel, values: Iterable[Value], chunk: Chunk) -> float:

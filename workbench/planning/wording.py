@@ -2,16 +2,16 @@
 
 from collections import Counter
 from dataclasses import replace
-from statistics import fmean
 
 from ..common.device_names import CPU
 from ..common.display import counted
 from ..common.engines import LLAMA_CPP, WORKBENCH
 from ..common.formatting import figure
 from ..common.units import GIB, format_size
+from ..errors import PlacementError
 from ..hardware.ranges import basis
-from ..llamacpp.expert_cache import pools_by_layer
 from ..opset.operands import KV_TYPES
+from ..schedule.expert_cache import unusable_cache
 from .budgets import Memory
 from .candidates import Candidate, Pricer
 from .engines import COST_MODELS
@@ -31,6 +31,8 @@ def speed_facts(pricer: Pricer, best: Candidate) -> dict[str, str]:
             continue
         other = pricer if engine == pricer.costs.engine else pricer.for_engine(engine, best.threads)
         facts[f"predicted for {engine}"] = speed_in_words(other, other.price(best.placement, best.batch))
+        if best.placement.moe_cache_mib and not other.cache_use(best.placement, best.batch):
+            facts[f"predicted for {engine}"] += "; without the expert cache, which it has only with one GPU"
     return facts
 
 
@@ -42,7 +44,11 @@ def _obstacle_to_ours(pricer: Pricer, best: Candidate) -> str | None:
         return "it cannot run this KV cache type"
     if server.projector or server.draft or server.loras:
         return "it has no projector, draft or LoRA"
-    return "it has no expert cache" if best.placement.moe_cache_mib else None
+    try:
+        unusable_cache(pricer.program, best.placement)
+    except PlacementError as error:
+        return str(error)
+    return None
 
 
 def speed_in_words(pricer: Pricer, candidate: Candidate) -> str:
@@ -76,12 +82,12 @@ def memory_fact(pricer: Pricer, best: Candidate, budget: Memory) -> str:
 
 def cache_facts(pricer: Pricer, best: Candidate) -> dict[str, str]:
     """Return what the expert cache holds and should find, if there is one."""
-    if (hit_rate := pricer.hit_rate(best)) is None:
+    if (cache := pricer.cache_use(best.placement, best.batch)) is None:
         return {}
-    pools = pools_by_layer(pricer.program, best.placement)
-    nbytes, share = sum(pool.nbytes for pool in set(pools.values())), fmean(pool.share for pool in pools.values())
     basis = "simulated on the given routing" if pricer.problem.routing else "assumed"
-    text = f"{format_size(nbytes)} for {share:.0%} of the CPU's experts; {hit_rate:.0%} hits ({basis})"
+    text = (
+        f"{format_size(cache.nbytes)} for {cache.share:.0%} of the CPU's experts; {cache.hit_rate:.0%} hits ({basis})"
+    )
     if cpu_share := best.placement.moe_cache_cpu_share:
         text += f"; the CPU computes {cpu_share:.0%} of the misses"
     return {"expert cache": text}

@@ -1,0 +1,29 @@
+"""The hit rate of each engine's expert cache, from the routing that the user gives."""
+
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ..common.engines import WORKBENCH
+from ..hardware.costs import HitRate
+from ..routing import ExpertCounts, ExpertTrace, SteadyCounts
+from ..routing.warm import GRID, MOST_TOKENS
+
+_curves: WeakKeyDictionary[ExpertTrace, np.ndarray] = WeakKeyDictionary()
+
+
+def hit_rate_in(engine: str, routing: ExpertTrace | ExpertCounts | None) -> HitRate | None:
+    """Counts have no order, so they stand for a fixed set in either engine."""
+    if engine == WORKBENCH and isinstance(routing, ExpertTrace):
+        return partial(_in_our_cache, routing)
+    return None if routing is None else routing.expected_hit_rate
+
+
+def _in_our_cache(trace: ExpertTrace, share: float) -> float:
+    """Interpolate between sizes that are simulated once, on the middle of the trace, after a quarter of that."""
+    if trace not in _curves:
+        sample = trace[max(len(trace) - MOST_TOKENS, 0) // 2 :][:MOST_TOKENS]
+        table = sample.hit_rates(GRID[1:-1], SteadyCounts(), warm_up=len(sample) // 4, delayed=True)
+        _curves[trace] = np.maximum.accumulate([0, *table["simulated_hit_pct"] / 100, 1])
+    return float(np.interp(share, GRID, _curves[trace]))
