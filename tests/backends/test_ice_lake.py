@@ -25,7 +25,7 @@ def ice_lake(request):
     return CpuBackend("cpu", FLAGS + request.param)
 
 
-@pytest.mark.parametrize("dtype", [*WIDE_TYPES, "F8_E4M3", "IQ1_M", "Q6_K"])
+@pytest.mark.parametrize("dtype", [*WIDE_TYPES, "F8_E4M3", "IQ1_M", "Q4_K", "Q6_K"])
 def test_linear_and_gather(ice_lake, dtype, rng):
     test_kernels.test_linear(ice_lake, dtype, rng)
     test_kernels.test_gather_equals_the_gguf_packages_dequantisation(ice_lake, dtype, rng)

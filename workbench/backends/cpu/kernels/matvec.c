@@ -2,6 +2,10 @@
  * file, with software prefetch running ahead across rows and tiles. */
 #include "linear.h"
 
+#ifdef HAVE_AVX512
+#include "k_dots.h"
+#endif
+
 #ifdef HAVE_NEON
 typedef vf Sum;
 
@@ -109,6 +113,9 @@ QUANTISED_FORMATS(X)
 #undef X
 
 void matvec_tile(const Tile *t) {
+#ifdef HAVE_AVX512
+    if (k_matvec(t)) return;
+#endif
     switch (t->matrix->format) {
 #define X(format, codec) case format: matvec_##format(t); break;
         QUANTISED_FORMATS(X)
