@@ -209,6 +209,7 @@ DEVICE void attention_decode(const AttentionArgs &a, const Frame &frame) {
         keys.request(slot, count);
         if (a.values.data != a.keys.data) values.request(slot, count);
     }
+    if (threadIdx.x == WARP && blockIdx.x == 0) request_head(a.q_head, KEY), request_head(a.k_head, KEY);
     Span span(frame);
     if (first > last) return;
 

@@ -3,6 +3,12 @@
 
 #include "common.cuh"
 
+// By one thread, before the head itself is there. A token's other weights have displaced these from L2.
+DEVICE void request_head(const HeadArgs &h, int size) {
+    if (h.norm) prefetch(h.norm, size * sizeof(float));
+    prefetch(h.frequencies, h.pairs * sizeof(float));
+}
+
 // Calls `emit(index, value)` once for each element.
 template <class Emit> DEVICE void prepare_head(const HeadArgs &h, int position, const float *x, int size, Emit emit) {
     float factor = 1;

@@ -11,7 +11,7 @@
 // One block per SM. With twice the warps each would get 64 registers, and Q6_K would spill.
 constexpr int MATVEC_THREADS = 512;
 constexpr int MATVEC_PREFETCH = 2560;  // bytes of each first row that are requested before the input is ready
-constexpr int SMALL_EXPERTS = 1 << 24;  // weights of one matrix, over all slots
+constexpr int FEW_WEIGHTS = 1 << 24;   // in the first matrix, over all slots: then all are requested at once
 constexpr int GROUPS_IN_FLIGHT = 4;    // per lane and row
 
 // One token as x = scale * q, per group. The two halves of a group lie in separate arrays, and groups are
@@ -123,8 +123,8 @@ template <class F, bool GATED> struct Pairs {
     DEVICE int row(int pair, int which) const { return GATED ? pair : min(2 * pair + which, first.rows - 1); }
     DEVICE Row locate(int pair, int which) const { return expert_row<F>(which ? second : first, routing, columns, home, row(pair, which)); }
 
-    DEVICE void request(int pair) const {
-        if (lane_id() < 2) prefetch(locate(pair, lane_id()).body, min(columns / F::BLOCK * F::BODY, MATVEC_PREFETCH));
+    DEVICE void request(int pair, int most_bytes) const {
+        if (lane_id() < 2) prefetch(locate(pair, lane_id()).body, min(columns / F::BLOCK * F::BODY, most_bytes));
     }
 
     DEVICE void multiply(int pair, const Input &in, float factor, const float *residual, int gate) const {
@@ -156,16 +156,18 @@ DEVICE void for_own_pairs(const LinearArgs &a, int expert, int home, int next, V
 template <bool GATED, Format FIRST, Format... REST> DEVICE void matvec(const LinearArgs &a, const Frame &frame) {
     extern __shared__ uint4 shared[];
     int start = warp_id() * gridDim.x + blockIdx.x, slots = ceil_div(a.columns, 4 * GROUP) * 4;
-    auto request = [](const auto &pairs, int pair) { pairs.request(pair); };
-    if (!a.routing.ids) for_own_pairs<true, GATED, 0, FIRST, REST...>(a, 0, 0, start, request);
+    auto request_start = [](const auto &pairs, int pair) { pairs.request(pair, MATVEC_PREFETCH); };
+    auto request = [](const auto &pairs, int pair) { pairs.request(pair, 1 << 30); };
+    u64 weights = (u64)a.slots * a.matrices[0].rows * a.columns;
+    if (!a.routing.ids && weights <= FEW_WEIGHTS / 2) for_own_pairs<false, GATED, 0, FIRST, REST...>(a, 0, 0, start, request);
+    else if (!a.routing.ids) for_own_pairs<true, GATED, 0, FIRST, REST...>(a, 0, 0, start, request_start);
     if (a.norm && threadIdx.x == 0 && blockIdx.x == 0) prefetch(a.norm, a.columns * sizeof(float));
     Span span(frame);
 
     // An expert is known only now. Where the chosen ones fit in L2 together, a warp requests all its rows.
     int expert = a.routing.ids ? EXPERT_OF(&a.routing, blockIdx.y) : 0, home = home_of(a.routing, expert);
     if (home < 0) return;
-    if (a.routing.ids && (u64)a.slots * a.matrices[0].rows * a.columns <= SMALL_EXPERTS)
-        for_own_pairs<false, GATED, 0, FIRST, REST...>(a, expert, home, start, request);
+    if (a.routing.ids && weights <= FEW_WEIGHTS) for_own_pairs<false, GATED, 0, FIRST, REST...>(a, expert, home, start, request);
 
     Input in = {a.x + (u64)(blockIdx.y / (a.slots / a.tokens)) * a.x_stride, a.norm, a.columns, {shared, shared + slots}, (float2 *)(shared + 2 * slots)};
     float squares = 0, factor = 1;
