@@ -29,9 +29,8 @@ def fastest_counts(cpu_s: float, link_s: float, slowdown: float, used: int) -> l
     def seconds(misses: int, crossing: int) -> float:
         if crossing == 0:
             return misses * cpu_s / _LEAST_GAIN
-        if crossing == misses:
-            return misses * link_s
-        return slowdown * max(crossing * link_s, (misses - crossing) * cpu_s)
+        shorter, longer = sorted((crossing * link_s, (misses - crossing) * cpu_s))
+        return longer + (slowdown - 1) * shorter
 
     return [min(range(misses + 1), key=lambda crossing: seconds(misses, crossing)) for misses in range(used + 1)]
 
