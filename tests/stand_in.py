@@ -149,13 +149,13 @@ class StandInQueue(CpuQueue):
         for index, item in enumerate(work):
             stamp = None if first_stamp is None else first_stamp + 2 * index
             if isinstance(item, Fetch):
-                step = in_turn([self._step(part, stamp) for part in item.steps])
+                step = in_turn([self._deferred(part, stamp) for part in item.steps])
             else:
-                step = self._step(item, stamp)
+                step = self._deferred(item, stamp)
             steps.append((step, getattr(getattr(item, "args", None), "collected", None)))
         return lambda: self._waiting.extend(steps)
 
-    def _step(self, item, stamp):
+    def _deferred(self, item, stamp):
         return (
             self._copier(item, stamp) if isinstance(item, Copy | WeightCopy) else super().prepare([item], stamp, True)
         )
