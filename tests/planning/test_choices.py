@@ -12,7 +12,7 @@ from benchmarks import published_checks
 from workbench.cli import app
 from workbench.common.units import GIB, MIB
 from workbench.hardware.cached_experts import cautious_hit_rate
-from workbench.llamacpp.builds import OLDER
+from workbench.llamacpp.builds import CURRENT, OLDER
 from workbench.llamacpp.commands import read_command
 from workbench.opset import Routing
 from workbench.sources.outline import shape_outline, write_outline
@@ -48,6 +48,26 @@ def test_the_cache_fills_the_budget_and_says_that_its_hits_are_assumed(usual):
     assert "llama-batched-bench -m" in repr(usual)
     with pytest.warns(wb.WorkbenchWarning, match="llama-bench has no expert cache"):
         assert "--moe-cache-mib" not in usual.llama_bench_args
+
+
+def test_a_cache_takes_the_room_of_a_batchs_logits_except_in_the_benchmark(tmp_path):
+    model = wb.load(write_outline(tmp_path / "moe", "moe", replace(SHAPE, vocab_size=250_000), "Q4_K_M"))
+    found = plan("2.8GiB", model=model, batch=512)
+    held = {}
+    for program in ("llama-server", "llama-batched-bench"):
+        table = wb.footprint(None, found.command(program), machine=found.machine)
+        held[program] = table[table["device"] != "cpu"].groupby("kind")["bytes"].sum()
+        assert 2.7 * GIB < held[program].sum() <= 2.8 * GIB
+    assert held["llama-server"]["expert cache"] > held["llama-batched-bench"]["expert cache"] + 200 * MIB
+    assert "less expert cache" in repr(found)
+
+    server, bench = held["llama-server"] // MIB, held["llama-batched-bench"] // MIB
+    script = tmp_path / "llama-fit-params"
+    script.write_text(f"#!/bin/sh\necho CUDA0 {server['weight']} {server['kv'] + server['expert cache']} 493\n")
+    script.chmod(stat.S_IRWXU)
+    checked = plan("2.8GiB", model=model, batch=512, build=replace(CURRENT, path=str(tmp_path)))
+    assert server["scratch"] < 493 < bench["scratch"] and checked.placement == found.placement
+    assert "confirms" in checked.notes[-1]
 
 
 def test_on_a_slow_link_with_fast_ram_the_cache_loses():

@@ -1,5 +1,6 @@
 """Prices a placement: its real schedule's memory and time, for one model, machine and workload."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from ..common.engines import LLAMA_CPP, WORKBENCH
+from ..common.units import MIB
 from ..hardware.bottleneck import TimeSpent
 from ..hardware.cached_experts import cached_share
 from ..hardware.costs import CostModel, fastest_threads
@@ -15,7 +17,7 @@ from ..hardware.machine import Machine
 from ..hardware.ranges import basis, range_us
 from ..llamacpp.apps import App
 from ..llamacpp.builds import CURRENT, Build
-from ..llamacpp.expert_cache import pools_by_layer
+from ..llamacpp.expert_cache import gpu_shares, pools_by_layer
 from ..llamacpp.export import server_arguments
 from ..model import Model
 from ..placement import Placement
@@ -168,6 +170,28 @@ class Pricer:
     def buffers(self, placement: Placement, batch: int, engine: str) -> list[Buffer]:
         schedule = self.schedule(placement, batch, engine)
         return engine_buffers(schedule, engine, self.problem.machine, self.problem.server, self.problem.model)
+
+    def batch_logits_bytes(self, candidate: Candidate) -> dict[str, int]:
+        """Return by how much llama.cpp's other programs need more on each GPU than was planned for its server."""
+        problem, schedule = self.problem, self.schedule(candidate.placement, candidate.batch, LLAMA_CPP)
+        in_server, in_others = (
+            vram_by_gpu(engine_buffers(schedule, LLAMA_CPP, problem.machine, server, problem.model))
+            for server in (problem.server, replace(problem.server, is_other_program=True))
+        )
+        return {gpu: size - in_server[gpu] for gpu, size in in_others.items()}
+
+    def for_batched_bench(self, candidate: Candidate) -> Placement:
+        """Return the placement with so much less expert cache that llama-batched-bench has room for its logits."""
+        placement = candidate.placement
+        if not (pools := pools_by_layer(self.program, placement) if placement.moe_cache_mib else {}):
+            return placement
+        shares, more = (
+            gpu_shares(placement, list({pool.gpu for pool in pools.values()})),
+            self.batch_logits_bytes(candidate),
+        )
+        less_mib = math.ceil(max(more[gpu] / share for gpu, share in shares.items()) / MIB)
+        smaller = replace(placement, moe_cache_mib=max(placement.moe_cache_mib - less_mib, 0))
+        return smaller if pools_by_layer(self.program, smaller) else placement.without_expert_cache()
 
     def price(self, placement: Placement, batch: int) -> Candidate:
         if (placement, batch) not in self._candidates:

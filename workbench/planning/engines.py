@@ -36,7 +36,9 @@ def engine_buffers(
 ) -> list[Buffer]:
     """Return all that `engine` holds to run `model` by `schedule`. Only llama.cpp has a server."""
     if engine == LLAMA_CPP:
-        buffers = llama_cpp_buffers(schedule, batch_logits=not server.is_pasted) + server.buffers(model, schedule)
+        # A server that has an expert cache is recent, and llama-bench cannot run one.
+        batch_logits = server.is_other_program or not (server.is_pasted or schedule.placement.moe_cache_mib)
+        buffers = llama_cpp_buffers(schedule, batch_logits) + server.buffers(model, schedule)
     else:
         schedule.placement.check_runs_here()
         if server.projector or server.draft or server.loras:

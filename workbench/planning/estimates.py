@@ -75,9 +75,9 @@ class Estimates:
             self._prices[gpu, setting, aim] = settle_caches(prices, setting.kv_on_cpu)
         return self._prices[gpu, setting, aim]
 
-    def needs(self, trial: Trial, gpu: str) -> np.ndarray:
+    def needs(self, trial: Trial, gpu: str, is_cached: bool = False) -> np.ndarray:
         """Return the scratch that each stage takes on `gpu`: a column for it on the CPU, and one for it there."""
-        return self.scratch.by_stage(gpu, gpu == trial.gpus[0], trial.setting.batch, trial.setting.offloads)
+        return self.scratch.by_stage(gpu, gpu == trial.gpus[0], trial.setting.batch, trial.setting.offloads, is_cached)
 
     def devices(self, placement: Placement) -> list[str]:
         """Return the device of each stage."""
@@ -97,12 +97,13 @@ class Estimates:
             self._fixed[rules, kv_on_cpu] = devices
         return self._fixed[rules, kv_on_cpu]
 
-    def memory(self, trial: Trial, devices: Sequence[str]) -> Memory:
+    def memory(self, trial: Trial, devices: Sequence[str], is_cached: bool = False) -> Memory:
+        """With `is_cached`, what is held beside an expert cache."""
         names = np.array(devices)
         is_on_cpu, vram = names == CPU, {}
         for gpu in dict.fromkeys([trial.gpus[0], *devices]):
             if gpu != CPU:
-                is_here, (from_cpu, from_gpu) = names == gpu, self.needs(trial, gpu).T
+                is_here, (from_cpu, from_gpu) = names == gpu, self.needs(trial, gpu, is_cached).T
                 scratch = max(from_cpu[is_on_cpu].max(initial=0), from_gpu[is_here].max(initial=0))
                 vram[gpu] = int(self.stage_bytes[is_here].sum() + scratch)
         return Memory(vram, int(self.stage_bytes[is_on_cpu].sum()))

@@ -51,4 +51,12 @@ def _needed_in_llama_cpp(search: Search, candidate: Candidate) -> dict[str, int]
         raise WorkbenchError("llama-fit-params does not see this plan's GPUs")
     buffers = search.pricer.buffers(candidate.placement, candidate.batch, LLAMA_CPP)
     unreported = vram_by_gpu(b for b in buffers if b.kind not in _REPORTED_KINDS or b.name in LATE_BUFFERS)
-    return {gpu: asked[gpu].total_bytes + size + MARGIN[LLAMA_CPP] for gpu, size in unreported.items()}
+    # Its compute buffer may be that of a whole batch's logits. Then only what it has beyond them can be checked.
+    logits = search.pricer.batch_logits_bytes(candidate)
+    estimated = vram_by_gpu(b for b in buffers if b.kind == "scratch" and b.name not in LATE_BUFFERS)
+    needed = {}
+    for gpu, size in unreported.items():
+        model, context, compute = asked[gpu]
+        compute = min(compute, max(estimated[gpu], compute - logits[gpu]))
+        needed[gpu] = model + context + compute + size + MARGIN[LLAMA_CPP]
+    return needed

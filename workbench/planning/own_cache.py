@@ -40,7 +40,10 @@ class OwnCache(CacheFinder):
         layers = [block.routing.layer for block in pool.blocks]
         is_cached = [stage.layer in layers and any(map(is_cacheable, stage.ops)) for stage in estimates.stages]
         devices = [gpu if cached else d for cached, d in zip(is_cached, estimates.devices(placement), strict=True)]
-        with_all, in_ram = estimates.memory(trial, devices), sum(matrix.nbytes for matrix in pool.matrices)
+        with_all, in_ram = (
+            estimates.memory(trial, devices, is_cached=True),
+            sum(matrix.nbytes for matrix in pool.matrices),
+        )
         beside = with_all.vram[gpu] - in_ram
         mib = (budget.vram[gpu] - beside - pool.table_bytes) // MIB // STEP_MIB * STEP_MIB
         offloads = setting.offload_batch is not None and setting.batch >= setting.offload_batch

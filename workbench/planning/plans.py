@@ -116,7 +116,13 @@ class Plan:
     @property
     def _batched_bench_args(self) -> list[str]:
         problem, work = self._problem, self._problem.work
-        settings = self.placement, work.context, self.batch, self.threads, problem.build
+        settings = (
+            self._search.pricer.for_batched_bench(self._best),
+            work.context,
+            self.batch,
+            self.threads,
+            problem.build,
+        )
         test = batched_work_arguments(work.prompt, min(128, max(work.slot_context - work.prompt, 1)))
         return server_arguments(*settings, other_gpus=problem.has_several_gpus) + test
 
@@ -212,7 +218,7 @@ class Plan:
 
     def verify(self, rounds: int = 3, tokens: int = 32, prefill: bool = True, progress: bool = True) -> pd.DataFrame:
         """Run the candidates on this machine, in turns and within the budget: predicted beside measured."""
-        verification = Verification(self._problem, self._budgets, self._llama_bench, tokens)
+        verification = Verification(self._search.pricer, self._budgets, self._llama_bench, tokens)
         measured = verification.run(self._source, list(self._rivals.values()), rounds, prefill, progress)
         table = pd.concat([self.candidates, measured], axis=1)
         return table.assign(error_pct=100 * (table["predicted_tokens_per_s"] / table["tokens_per_s"] - 1))
@@ -297,6 +303,8 @@ class Plan:
     @property
     def notes(self) -> list[str]:
         notes = plan_notes(self._search.pricer, self._best, self._budget)
+        if self.placement.moe_cache_mib and self._search.pricer.for_batched_bench(self._best) != self.placement:
+            notes.append(f"{BATCHED_BENCH} needs room for a whole batch's logits, so it is given less expert cache.")
         if self._problem_in_llama_cpp:
             notes.append(f"In llama.cpp {self._problem_in_llama_cpp}.")
         return [*notes, self._memory_check] if self._memory_check else notes

@@ -24,19 +24,20 @@ class ScratchEstimate:
         self._known: dict[object, np.ndarray] = {}
         self._compute_buffers: dict[tuple[int, bool], ComputeBuffer] = {}
 
-    def by_stage(self, gpu: str, is_first: bool, batch: int, offloads: bool) -> np.ndarray:
+    def by_stage(self, gpu: str, is_first: bool, batch: int, offloads: bool, is_cached: bool) -> np.ndarray:
         """Return what each stage makes the neediest engine hold on `gpu`, from the CPU and from that GPU.
 
-        The first GPU takes the offloaded weights, and what a server holds beside the model.
+        The first GPU takes the offloaded weights, and what a server holds beside the model. If experts are
+        cached, llama.cpp keeps no room for the logits of a whole batch.
         """
-        key = gpu, is_first, batch, offloads and is_first
+        key = gpu, is_first, batch, offloads and is_first, is_cached
         if key not in self._known:
             by_engine = [self._in_engine(engine, *key) for engine in self._problem.engines]
             self._known[key] = np.max([[needs[stage.kind] for stage in self._stages] for needs in by_engine], axis=0)
         return self._known[key]
 
     def _in_engine(
-        self, engine: str, gpu: str, is_first: bool, batch: int, offloads: bool
+        self, engine: str, gpu: str, is_first: bool, batch: int, offloads: bool, is_cached: bool
     ) -> dict[int, PerDevice[int]]:
         kinds = {stage.kind: stage.ops for stage in self._stages}
         fixed = MARGIN[engine] + runtime_buffer(gpu, engine, self._problem.machine).bytes
@@ -50,10 +51,12 @@ class ScratchEstimate:
             self._compute_buffers[batch, offloads] = ComputeBuffer(self._all_on_gpu, batch, offloads)
         compute = self._compute_buffers[batch, offloads]
         fixed += sum(compute.fixed.values()) + self._beside_head + (self._beside_model if is_first else 0)
+        if is_cached:
+            kinds = {kind: [op for op in ops if not op.outputs[0].last_only] for kind, ops in kinds.items()}
         return {
             kind: PerDevice(
-                cpu=fixed + max(compute.needed_by(op, is_here=False) for op in ops),
-                gpu=fixed + max(compute.needed_by(op, is_here=True) for op in ops),
+                cpu=fixed + max((compute.needed_by(op, is_here=False) for op in ops), default=0),
+                gpu=fixed + max((compute.needed_by(op, is_here=True) for op in ops), default=0),
             )
             for kind, ops in kinds.items()
         }

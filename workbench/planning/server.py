@@ -36,6 +36,7 @@ class Server:
     cache_ram_bytes: int | None = None
     checkpoints: int | None = None  # for each slot
     is_pasted: bool = False  # then no room is kept for the logits of a whole batch, which llama-bench needs
+    is_other_program: bool = False  # such as llama-batched-bench, which keeps that room beside an expert cache too
     _draft_buffers: dict[object, list[Buffer]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def buffers(self, model: Model, schedule: Schedule) -> list[Buffer]:

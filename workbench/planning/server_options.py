@@ -85,6 +85,7 @@ class ServerOptions:
             cache_ram_bytes=command.cache_ram_bytes,
             checkpoints=command.checkpoints,
             is_pasted=command.is_server,
+            is_other_program=command.program is not None and not command.is_server,
         )
         if command.cache_ram_bytes is None and self.cache_ram is None:
             missing.append("the prompt cache has no limit, and is not counted")

@@ -21,7 +21,7 @@ from ..llamacpp.runner import Executable, Work, find_llama_bench, run_placement
 from ..model import Model
 from ..profile import timers
 from ..sources import Source, load
-from .candidates import Candidate, Problem
+from .candidates import Candidate, Pricer
 
 _REPEATS = 2  # in each round
 
@@ -60,7 +60,8 @@ def _what_runs(candidate: Candidate) -> tuple[object, ...]:
 class Verification:
     """Times `tokens` of decode, and the prompt, within a budget of `vram`."""
 
-    def __init__(self, problem: Problem, vram: Budgets, llama_bench: Executable | None, tokens: int) -> None:
+    def __init__(self, pricer: Pricer, vram: Budgets, llama_bench: Executable | None, tokens: int) -> None:
+        self._pricer, problem = pricer, pricer.problem
         if problem.machine.extrapolated:
             raise WorkbenchError("a plan for extrapolated hardware cannot be verified")
         self._llama_bench = None
@@ -146,7 +147,7 @@ class Verification:
             runs = [replace(decode, prompt=work.prompt)]
         else:
             runs = [decode, replace(decode, prompt=work.prompt, reply=0, depth=work.prefill_depth)]
-        placement, needs_gpu = candidate.placement, bool(candidate.vram_bytes)
+        placement, needs_gpu = self._pricer.for_batched_bench(candidate), bool(candidate.vram_bytes)
         for run in runs:
             for test in run_placement(
                 executable, placement, candidate.batch, candidate.threads, run, _REPEATS, needs_gpu
