@@ -1,11 +1,14 @@
 """Tables as text and HTML, with only the digits that a measurement supports."""
 
 import math
+import re
 from typing import Any
 
 import pandas as pd
 
 from .display import printable, verbatim_html
+
+_LONG_CELL = 40  # characters
 
 
 def figure(value: float) -> str:
@@ -40,7 +43,8 @@ def table_text(table: pd.DataFrame) -> str:
 def table_html(table: pd.DataFrame) -> str:
     with pd.option_context("display.max_colwidth", None):
         html = _cells(table).to_html(index=False, border=0)
-    # Headers may wrap and cells may not, which keeps a wide table within a notebook's page.
+    # Headers and long texts may wrap and other cells may not, which keeps a wide table within a notebook's page.
     head, _, body = html.partition("</thead>")
+    body = re.sub(f"<td>(?=[^<]{{{_LONG_CELL}}})", '<td style="text-align:left;min-width:16em">', body)
     body = body.replace("<td>", '<td style="white-space:nowrap">')
     return verbatim_html(f"{head.replace('_', '_<wbr>')}</thead>{body}")

@@ -1,12 +1,14 @@
-"""The plot of a table from `ExpertTrace.hit_rates`."""
+"""Plots of a cache of experts: simulated, and in the engine."""
 
 from itertools import cycle
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
+from ..common.provenance import SIMULATED
 from ..errors import WorkbenchError
-from .style import COLOURS, axes_for, drawn_from, finish, legend, plain
+from .style import COLOURS, axes_for, drawn_from, finish, legend, one_run, plain, source_of
 
 # None of these is a device's colour.
 _LOOKS = [("#7B52AB", "o"), ("#B5442E", "s"), ("#8C6D31", "^"), ("#D1609B", "D"), ("#1B2A5B", "v"), ("#17A2A8", "P")]
@@ -28,4 +30,33 @@ def hit_rates(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax.set(xlim=(0, min(105 * table["share"].max(), 100) or 100), ylim=(0, 100))
     ax.grid(color="#E6E6E6")
     legend(ax)
-    return finish(ax, "Simulated hit rate of a cache of experts", "experts cached, %", "choices found in the cache, %")
+    return finish(
+        ax,
+        "Simulated hit rate of a cache of experts",
+        "experts cached, %",
+        "choices found in the cache, %",
+        source=source_of(table, SIMULATED),
+    )
+
+
+@drawn_from("results.expert_cache or profile.expert_cache()", "layer", "hits", "cpu_misses", "link_misses")
+def cache_use(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """Where each block's chosen experts ran, from one run's `results.expert_cache` or a Profile's."""
+    if table.empty:
+        raise WorkbenchError("no run used an expert cache")
+    parts = {
+        "hits": ("hit, on the GPU", COLOURS["GPU"]),
+        "link_misses": ("miss, sent to the GPU", COLOURS["transfer"]),
+        "cpu_misses": ("miss, on the CPU", COLOURS["CPU"]),
+    }
+    counts = one_run(table).set_index("layer")[list(parts)].astype(float)
+    shares = 100 * counts.div(counts.sum(axis=1), axis=0)
+    starts = shares.cumsum(axis=1) - shares
+    ax = axes_for(ax, 3)
+    for column, (name, colour) in parts.items():
+        if shares[column].any():
+            ax.bar(shares.index.to_numpy(int), shares[column], 0.86, starts[column], color=colour, label=name)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set_ylim(0, 100)
+    legend(ax)
+    return finish(ax, "Where the chosen experts ran", "block", "choices, %", source=source_of(table))

@@ -9,7 +9,21 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from ..common.device_names import device_kind
 from ..common.formatting import figure
 from ..errors import WorkbenchError
-from .style import COLOURS, axes_for, bar_axes, drawn_from, finish, label_ends, legend, one_phase, one_run, plain, stack
+from .style import (
+    COLOURS,
+    axes_for,
+    bar_axes,
+    drawn_from,
+    finish,
+    label_ends,
+    legend,
+    one_phase,
+    one_run,
+    plain,
+    source_of,
+    stack,
+    wrapped,
+)
 
 
 @drawn_from("results.time_by_op()", "run_id", "case", "phase", "where", "role", "us_per_token", "share_pct")
@@ -25,7 +39,12 @@ def time_by_op(table: pd.DataFrame, phase: str | None = None, ax: Axes | None = 
     wide = wide.loc[wide.sum(axis=1).sort_values(ascending=False).index]
     ax = bar_axes(ax, wide.index, 0.27)
     stack(ax, {where: (wide[where], colour) for where, colour in COLOURS.items() if where in wide})
-    return finish(ax, f"Time by op in {phase}: {table['case'].iloc[0]}", "µs per token, all layers")
+    return finish(
+        ax,
+        f"Time by op in {phase}: {table['case'].iloc[0]}",
+        "µs per token, all layers",
+        source=source_of(table, one_pass=True),
+    )
 
 
 def _shares(table: pd.DataFrame, phase: str, ax: Axes | None) -> Axes:
@@ -46,11 +65,16 @@ def _shares(table: pd.DataFrame, phase: str, ax: Axes | None) -> Axes:
     ax.set_xlim(0, pitch * len(cases))
     ax.set_xticks(
         pitch * np.arange(len(cases)),
-        [plain(case, 90 // len(cases)).replace(", ", "\n") for case in cases],
+        [wrapped(case, max(64 // len(cases), 8), most_lines=8) for case in cases],
         ha="left",
     )
     legend(ax)
-    return finish(ax, f"Time by op in {phase}", "bars: share of each placement's token; figures: µs per token")
+    return finish(
+        ax,
+        f"Time by op in {phase}",
+        "bars: share of each placement's token; figures: µs per token",
+        source=source_of(table, one_pass=True),
+    )
 
 
 @drawn_from("results.time_by_layer()", "case", "phase", "layer", "role", "us_per_token")
@@ -66,7 +90,9 @@ def layer_heatmap(table: pd.DataFrame, phase: str | None = None, ax: Axes | None
     ticks, labels = LogLocator(subs=(1, 3)), FuncFormatter(lambda value, _: f"{value:,g}")
     scale = ax.figure.colorbar(image, ax=ax, label="µs per token", ticks=ticks, format=labels)
     scale.ax.yaxis.set_minor_formatter(NullFormatter())
-    return finish(ax, f"Time by block and op in {phase}: {table['case'].iloc[0]}", "block")
+    return finish(
+        ax, f"Time by block and op in {phase}: {table['case'].iloc[0]}", "block", source=source_of(table, one_pass=True)
+    )
 
 
 @drawn_from("results.expert_use() or decoder.expert_use()", "layer", "expert", "tokens")
@@ -85,7 +111,7 @@ def expert_use(table: pd.DataFrame, phase: str | None = None, ax: Axes | None = 
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True))
     ax.figure.colorbar(image, ax=ax, label="tokens, over an even share")
-    return finish(ax, title, "expert", "block")
+    return finish(ax, title, "expert", "block", source=source_of(table))
 
 
 @drawn_from("results.roofline()", "case", "phase", "bandwidth_pct")
@@ -102,4 +128,9 @@ def roofline(table: pd.DataFrame, phase: str | None = None, ax: Axes | None = No
     label_ends(ax, ends, [f"{figure(rate)} GB/s" for rate in table["gb_per_s"]], room=0.24)
     ax.set_xticks(range(0, int(ends[0]) + 1, 20 if ends[0] < 200 else 100))
     legend(ax)
-    return finish(ax, f"Roofline in {phase}: {table['case'].iloc[0]}", "share of measured memory bandwidth (%)")
+    return finish(
+        ax,
+        f"Roofline in {phase}: {table['case'].iloc[0]}",
+        "share of measured memory bandwidth (%)",
+        source=source_of(table, one_pass=True),
+    )

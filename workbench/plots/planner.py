@@ -4,6 +4,7 @@ import colorsys
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
@@ -13,13 +14,15 @@ from matplotlib.ticker import LogLocator
 from ..common.device_names import CPU, FIRST_GPU, llama_cpp_name
 from ..common.display import printable
 from ..common.formatting import figure
+from ..common.provenance import PREDICTED, Provenance, in_words, with_provenance
 from ..common.units import GIB, format_size
 from ..errors import WorkbenchError
 from ..planning import Plan
 from ..planning.choosing import distinct_parts
 from ..planning.layout import PARTS
-from .style import COLOURS, WIDTH, axes_for, bar_axes, drawn_from, finish, legend, plain
+from .style import COLOURS, WIDTH, axes_for, bar_axes, drawn_from, finish, label_ends, legend, source_of, wrapped
 
+_SPEED_WITH_RANGE = "decode, tokens/s, with its likely range"
 _WITHOUT_A_PLAN = {"out_of_memory": "does not fit", "unsupported": "cannot be planned"}
 _LINES = {"plan": ("o-", COLOURS["GPU"]), "--n-cpu-moe": ("s--", COLOURS["mixed"]), "-ngl": ("^:", COLOURS["CPU"])}
 
@@ -46,7 +49,11 @@ def vram_curve(curve: pd.DataFrame, ax: Axes | None = None, budget: int | None =
     first = curve.iloc[0]
     kind = "Extrapolated" if curve["extrapolated"].any() else "Predicted"
     return finish(
-        ax, f"{kind} for {first['engine']} at depth {first['depth']:,}", "VRAM budget, GiB", "decode, tokens/s"
+        ax,
+        f"{kind} for {first['engine']} at depth {first['depth']:,}",
+        "VRAM budget, GiB",
+        "decode, tokens/s",
+        source=source_of(curve, PREDICTED),
     )
 
 
@@ -63,7 +70,7 @@ def choices(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
         places = models[rows.index].map(names.index) + 0.8 * ((index + 0.5) / count - 0.5)
         speed, colour = rows["predicted_tokens_per_s"], f"C{index % 10}"
         spans = speed - rows["predicted_low_tokens_per_s"], rows["predicted_high_tokens_per_s"] - speed
-        ax.errorbar(speed, places, xerr=spans, fmt="o", ms=4, color=colour, label=plain(machine, 50) or None)
+        ax.errorbar(speed, places, xerr=spans, fmt="o", ms=4, color=colour, label=wrapped(machine, 70) or None)
         for place, row in zip(places, rows.itertuples(), strict=True):
             text = figure(row.predicted_tokens_per_s) if row.status == "ok" else _WITHOUT_A_PLAN[row.status]
             end = row.predicted_high_tokens_per_s if row.status == "ok" else 0
@@ -73,7 +80,31 @@ def choices(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
         ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=6, frameon=False, fontsize=9)
     first = table.iloc[0]
     title = f"Predicted for {first['engine']} at depth {first['depth']:,}"
-    return finish(ax, title, f"decode, tokens/s, with its likely range\n{plain(shared, 70)}")
+    machine = first["machine"] if count == 1 else f"{count} machines" + f" with {shared}" * bool(shared)
+    source = in_words(Provenance(PREDICTED, model, machine) for model in table["model"])
+    return finish(ax, title, _SPEED_WITH_RANGE, source=source)
+
+
+@drawn_from("wb.predict(...)", "candidate", "predicted_tokens_per_s", "predicted_low_tokens_per_s")
+def predictions(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """Predicted decode speed and its range for each placement. From `plan.verify()`, the measured speed too."""
+    ax, rows, speed = bar_axes(ax, table["candidate"], 0.42), np.arange(len(table)), table["predicted_tokens_per_s"]
+    spans = speed - table["predicted_low_tokens_per_s"], table["predicted_high_tokens_per_s"] - speed
+    ends, source = table["predicted_high_tokens_per_s"], source_of(table, PREDICTED)
+    labels = [figure(value) for value in speed]
+    ax.errorbar(speed, rows, xerr=spans, fmt="o", mfc="white", color=COLOURS["mixed"], label="predicted")
+    if "measured_on" in table:
+        measured = table["tokens_per_s"]
+        noise = (measured * table["noise_pct"] / 100).fillna(0)
+        ax.errorbar(measured, rows + 0.25, xerr=noise, fmt="s", ms=4, color="black", label="measured, ± noise")
+        ends, source = np.fmax(ends, measured + noise), f"{source}\nMeasured on {table['measured_on'].iloc[0]}"
+        labels = [
+            figure(value) or status.replace("_", " ") for value, status in zip(measured, table["status"], strict=True)
+        ]
+    label_ends(ax, ends, labels)
+    legend(ax)
+    first = table.iloc[0]
+    return finish(ax, f"Speed in {first['engine']} at depth {first['depth']:,}", _SPEED_WITH_RANGE, source=source)
 
 
 @drawn_from("plan.layout", "layer", "part", "device", "bytes")
@@ -94,7 +125,7 @@ def placement_map(layout: pd.DataFrame, ax: Axes | None = None) -> Axes:
     labels = {gpu: llama_cpp_name(gpu) if len(gpus) > 1 else "GPU" for gpu in gpus} | {CPU: "CPU"}
     handles = [Patch(color=colours[device], label=label) for device, label in labels.items()]
     ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9, borderaxespad=0)
-    return finish(ax, "What goes where", "block")
+    return finish(ax, "What goes where", "block; the head comes last", source=source_of(layout, PREDICTED))
 
 
 def _shade(index: int, count: int) -> str:
@@ -103,24 +134,30 @@ def _shade(index: int, count: int) -> str:
     return to_hex(colorsys.hls_to_rgb(hue, 0.22 + 0.55 * index / (count - 1) if count > 1 else lightness, saturation))
 
 
+def of_plan(table: pd.DataFrame, plan: Plan) -> pd.DataFrame:
+    """Return one of a plan's tables, marked with the plan's model and machine."""
+    return with_provenance(table, Provenance(PREDICTED, plan._problem.model.name, plan.machine.title))
+
+
 def explore(plan: Plan) -> Any:
-    """Sliders for VRAM, context and depth that start at `plan`, over each new plan and its two pictures."""
+    """Sliders for VRAM, context and depth that start at `plan`. The widget's `plan` is the one that it shows."""
     try:
         import ipywidgets as widgets  # type: ignore[import-untyped]
         from IPython.display import display
     except ImportError:
         raise WorkbenchError("sliders need ipywidgets; install the workbench with its [lab] extra") from None
-    latest = [plan]  # while only the budget moves, its search is used again
+    box = widgets.VBox()
+    box.plan = plan  # while only the budget moves, its search is used again
 
     def show(vram: float, context: int, depth: int) -> None:
         try:
-            found = latest[0] = latest[0].changed(int(vram * GIB), context, min(depth, context))
+            found = box.plan = box.plan.changed(int(vram * GIB), context, min(depth, context))
         except WorkbenchError as error:
             print(printable(str(error)))
             return
-        page, (upper, lower) = plt.subplots(2, figsize=(WIDTH, 5.8), height_ratios=(2, 1), layout="constrained")
-        vram_curve(found.curve(), upper, found.vram)
-        placement_map(found.layout, lower)
+        page, (upper, lower) = plt.subplots(2, figsize=(WIDTH, 6.6), height_ratios=(2, 1), layout="constrained")
+        vram_curve(of_plan(found.curve(), found), upper, found.vram)
+        placement_map(of_plan(found.layout, found), lower)
         display(found, page)
         plt.close(page)
 
@@ -134,4 +171,5 @@ def explore(plan: Plan) -> Any:
         "depth": widgets.IntSlider(depth, max=context, step=256, description="depth", **lazily),
     }
     widgets.dlink((sliders["context"], "value"), (sliders["depth"], "max"))
-    return widgets.VBox([widgets.HBox(list(sliders.values())), widgets.interactive_output(show, sliders)])
+    box.children = [widgets.HBox(list(sliders.values())), widgets.interactive_output(show, sliders)]
+    return box

@@ -18,14 +18,25 @@ from ..common.storage import replacing, writing
 from ..errors import WorkbenchError
 from ..results import Results
 from ..results.analysis import measured
+from .style import fit_to_phone
 
 _OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><title>'
+_VIEWPORT = '<meta name="viewport" content="width=device-width, initial-scale=1">'
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
 table { border-collapse: collapse; font-size: 13px; margin: 1rem 0; display: block; overflow-x: auto }
-th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #ddd; white-space: nowrap }
-th:first-child, td:first-child { text-align: left }
-img { width: 52rem; max-width: 100%; display: block; margin: 1rem 0 }
+th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #ddd }
+th:first-child, td:first-child { text-align: left; position: sticky; left: 0; background: #fff }
+figure { margin: 1rem 0; overflow-x: auto }
+img { width: 52rem; max-width: 100%; display: block }
+h2, li, summary { overflow-wrap: anywhere }
+pre { overflow-x: auto }
+@media (max-width: 40rem) {
+  body { margin: .5rem auto; padding: 0 .5rem }
+  h2 { font-size: 1.1rem }
+  td:first-child { white-space: normal !important; min-width: 7em !important }
+  details img { min-width: 36rem }
+}
 summary { cursor: pointer; font-weight: 600; margin: .5rem 0 }
 """
 _STARTUP = [
@@ -46,8 +57,8 @@ def _holds_something_else(path: Path) -> bool:
 def write_report(results: Results, path: Path, overwrite: bool) -> Path:
     if not overwrite and _holds_something_else(path):
         raise WorkbenchError(f"{path} exists and is no report; name another file")
-    title = escape(results.title)
-    head = f"{_OPENING}{title}</title><style>{_STYLE}</style>"
+    title = escape(results.source)
+    head = f"{_OPENING}{title}</title>{_VIEWPORT}<style>{_STYLE}</style>"
     with replacing(path) as partial:
         partial.write_text("\n".join([head, f"<h2>{title}</h2>", *_body(results), "</html>"]), encoding="utf-8")
     return path
@@ -60,15 +71,15 @@ def _body(results: Results) -> Iterator[str]:
     runs = measured(results.runs)
     for phase, rows in runs.groupby("phase"):
         chosen = results.select(phase=phase)
-        yield f"<h3>{escape(phase.capitalize())}</h3>" + _image(plots.throughput, chosen.runs)
+        yield f"<h3>{escape(phase.capitalize())}</h3>" + _picture(plots.throughput, chosen.runs)
         if rows["depth"].nunique() > 1:
-            yield _image(plots.depth_curves, chosen.runs)
+            yield _picture(plots.depth_curves, chosen.runs)
         if len(chosen.ops):
-            yield _image(plots.account, chosen.account())
+            yield _picture(plots.account, chosen.account())
         if len(chosen.transfers):
             has_several = chosen.gpus["run_id"].duplicated().any()
-            yield _image(plots.transfers, chosen.runs)
-            yield _image(plots.vram, chosen.vram_by_gpu() if has_several else chosen.vram())
+            yield _picture(plots.transfers, chosen.runs)
+            yield _picture(plots.vram, chosen.vram_by_gpu() if has_several else chosen.vram())
         for run in rows[rows["run_id"].isin(chosen.ops["run_id"])].itertuples():
             yield f"<details><summary>{escape(run.case)}: ops, layers, roofline and timeline</summary>"
             yield from _run_details(chosen.select(run_id=run.run_id))
@@ -84,16 +95,30 @@ def _run_details(run: Results) -> Iterator[str]:
         yield _image(plots.roofline, run.roofline())
     if len(run.experts):
         yield _image(plots.expert_use, run.expert_use())
+    if len(run.expert_cache):
+        yield _image(plots.cache_use, run.expert_cache)
     if len(run.records):
         yield _image(plots.timeline, run.records)
 
 
-def _image(plot: Callable[..., Axes], table: pd.DataFrame) -> str:
+def _picture(plot: Callable[..., Axes], table: pd.DataFrame) -> str:
+    return _image(plot, table, for_phones=True)
+
+
+def _image(plot: Callable[..., Axes], table: pd.DataFrame, for_phones: bool = False) -> str:
+    """Return a plot as HTML. On a phone it scrolls sideways or, `for_phones`, gives way to a narrow copy."""
     with plt.ioff():
         ax = plot(table)
+    html = f'<img alt="{escape(ax.get_title("left"))}" src="{_data_url(ax)}">'
+    if for_phones:
+        fit_to_phone(ax)
+        html = f'<picture><source media="(max-width: 40rem)" srcset="{_data_url(ax)}">{html}</picture>'
+    plt.close(ax.get_figure(root=True))
+    return f"<figure>{html}</figure>"
+
+
+def _data_url(ax: Axes) -> str:
     figure, png = ax.get_figure(root=True), io.BytesIO()
     assert figure is not None
     figure.savefig(png, format="png", dpi=130)
-    plt.close(figure)
-    source = base64.b64encode(png.getvalue()).decode()
-    return f'<img alt="{escape(ax.get_title("left"))}" src="data:image/png;base64,{source}">'
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"

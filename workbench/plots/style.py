@@ -1,5 +1,6 @@
 """What all plots share: colours, axes and stacked bars."""
 
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from inspect import signature
@@ -9,9 +10,11 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import FixedLocator
 
 from ..common.display import printable
 from ..common.formatting import figure
+from ..common.provenance import EXAMPLE, MEASURED, Provenance, in_words, provenance_of
 from ..errors import WorkbenchError
 
 COLOURS = {
@@ -21,8 +24,10 @@ COLOURS = {
     "overhead": "#9A9A9A",
     "mixed": "#35939A",
 }
-WIDTH = 8.0  # inches
+WIDTH, _PHONE_WIDTH = 8.0, 4.2  # inches
 P = ParamSpec("P")
+_OWN_FIGURE = "workbench-plot"  # the id of a figure that holds one plot
+_CAPTION_CHARACTERS_PER_INCH = 14
 
 
 def drawn_from(source: str, *columns: str) -> Callable[[Callable[P, Axes]], Callable[P, Axes]]:
@@ -49,8 +54,18 @@ def plain(text: object, limit: int = 60) -> str:
     return (shown if len(shown) <= limit else shown[: limit - 1] + "…").replace("$", r"\$")
 
 
+def wrapped(text: object, width: int = 40, most_lines: int = 4) -> str:
+    """Return plain text in lines. Of too many, those in the middle are left out: names differ at their ends."""
+    lines = textwrap.wrap(printable(str(text)), width, break_on_hyphens=False)
+    if len(lines) > most_lines:
+        lines = [lines[0] + "…", *lines[1 - most_lines :]]
+    return "\n".join(lines).replace("$", r"\$")
+
+
 def axes_for(ax: Axes | None, height: float, width: float = WIDTH) -> Axes:
-    ax = ax or plt.subplots(figsize=(width, height), layout="constrained")[1]
+    if ax is None:
+        page, ax = plt.subplots(figsize=(width, height + 0.3), layout="constrained")  # with room for the caption
+        page.set_gid(_OWN_FIGURE)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_axisbelow(True)
     return ax
@@ -58,7 +73,8 @@ def axes_for(ax: Axes | None, height: float, width: float = WIDTH) -> Axes:
 
 def bar_axes(ax: Axes | None, labels: Iterable[object], row_height: float = 0.36) -> Axes:
     """Axes with a named row per label, the first on top."""
-    names = [plain(label) for label in labels]
+    names = [wrapped(label) for label in labels]
+    row_height = max([row_height, *(0.08 + 0.17 * len(name.splitlines()) for name in names)])
     ax = axes_for(ax, 1.3 + row_height * max(len(names), 2))
     ax.set_yticks(range(len(names)), names)
     ax.set_ylim(len(names) - 0.4, -0.6)
@@ -104,7 +120,65 @@ def legend(ax: Axes) -> None:
         ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9, borderaxespad=0)
 
 
-def finish(ax: Axes, title: str, xlabel: str, ylabel: str = "") -> Axes:
-    ax.set_title(plain(title, 80), loc="left", fontsize=11)
-    ax.set(xlabel=xlabel, ylabel=ylabel)
+def source_of(table: pd.DataFrame, basis: str = MEASURED, *, one_pass: bool = False) -> str:
+    """Return a table's caption. Times of `one_pass` have no spread of their own, so it gives that of the run."""
+    sources = provenance_of(table, basis)
+    noises = [source.noise_pct for source in sources if source.noise_pct > 0]
+    if one_pass and noises:
+        return f"{in_words(sources)}\nOne profiled pass; timed repeats differed by up to {max(noises):.2g}%"
+    return in_words(sources)
+
+
+def caption(ax: Axes, model: str, machine: str, basis: str = MEASURED) -> Axes:
+    """Say above a plot whose figures it shows, where its table does not know: a Profile's or a decoder's."""
+    return _write_caption(ax, in_words([Provenance(basis, model, machine)]))
+
+
+def _write_caption(ax: Axes, source: str) -> Axes:
+    page, is_example = ax.get_figure(root=True), EXAMPLE in source
+    assert page is not None
+    is_own = page.get_gid() == _OWN_FIGURE
+    inches = page.get_figwidth() * (1 if is_own else ax.get_position().width)
+    width = max(int(inches * _CAPTION_CHARACTERS_PER_INCH), 20)
+    text = "\n".join(wrapped(line, width) for line in source.splitlines())
+    colour, weight = ("#A8430F", "bold") if is_example else ("#555555", "normal")
+    if is_own:
+        page.suptitle(text, x=0.008, ha="left", fontsize=8.5, color=colour, fontweight=weight)
+    else:
+        for earlier in [note for note in ax.texts if note.get_gid() == "caption"]:
+            earlier.remove()
+        note = ax.annotate(text, (0, 1), (0, 4), "axes fraction", "offset points", va="bottom", gid="caption")
+        note.set(fontsize=8, color=colour, fontweight=weight)
+        ax.set_title(ax.get_title("left"), loc="left", fontsize=11, pad=9 + 10 * len(text.splitlines()))
     return ax
+
+
+def finish(ax: Axes, title: str, xlabel: str, ylabel: str = "", *, source: str) -> Axes:
+    ax.set_title(wrapped(title, 60), loc="left", fontsize=11)
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    return _write_caption(ax, source)
+
+
+def fit_to_phone(ax: Axes) -> None:
+    """Lay a finished plot out again at the width of a phone, with its legend below and its texts in shorter lines."""
+    page = ax.get_figure(root=True)
+    assert page is not None
+
+    def narrowed(text: str, width: int) -> str:
+        return textwrap.fill(text, width, break_on_hyphens=False)
+
+    height = page.get_figheight() + 0.5
+    if isinstance(ax.yaxis.get_major_locator(), FixedLocator):  # a row for each name
+        names = [narrowed(label.get_text(), 16) for label in ax.get_yticklabels()]
+        ax.set_yticks(ax.get_yticks(), names, fontsize=9)
+        height = max(height, 2 + 0.17 * len(names) * max((name.count("\n") + 1 for name in names), default=1))
+        ax.set_xlim(0, 1.12 * ax.get_xlim()[1])
+    if beside := ax.get_legend():
+        height += 0.11 * sum(text.get_text().count("\n") + 1 for text in beside.texts)
+        beside.remove()
+        page.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=8)
+    ax.tick_params(axis="x", labelsize=8)
+    ax.set_title(narrowed(ax.get_title("left"), 30), loc="left", fontsize=10)
+    for heading in page.texts:
+        heading.set_text(narrowed(heading.get_text().replace("\nOne", ". One"), 56))
+    page.set_size_inches(_PHONE_WIDTH, height)

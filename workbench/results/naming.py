@@ -1,5 +1,6 @@
 """What tells runs apart, and the names made of it."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -36,6 +37,9 @@ TIE_BREAKERS = {
 }
 _WORDING = MAIN_AXES | _SETTING_AXES | TIE_BREAKERS
 _SETTING = "settings."  # before the name of one, which is the file's and could be that of another axis
+_TRADE_WORDS = re.compile(
+    r"\((R|TM)\)| (CPU )?@ [\d.]+GHz| (\d+-Core )?Processor|\b(NVIDIA|GeForce|Intel|AMD)(\(R\))? "
+)
 _KV_FLAGS = r"-ct[kv]\b|--cache.type"
 
 
@@ -127,12 +131,20 @@ def _wording(axis: str, value: str) -> str:
     return f"{axis_name(axis)}={value}" if value else axis_name(axis)
 
 
+def short_machine_names(machines: Iterable[str]) -> dict[str, str]:
+    """Return each machine's name without makers and trade marks, unless two would then read alike."""
+    short = {name: _TRADE_WORDS.sub("", name) for name in machines}
+    return short if len(set(short.values())) == len(short) else {name: name for name in short}
+
+
 def case_names(runs: pd.DataFrame, without: tuple[str, ...] = ()) -> pd.Series:
     """Return each run's placement, with whatever else tells it from the others of its phase."""
     names = [""] * len(runs)
     for positions in runs.groupby("phase").indices.values():
         phase = runs.iloc[positions]
         traits = traits_of(phase)
+        machines = short_machine_names(run["machine"] for run in traits if "machine" in run)
+        traits = [run | {"machine": machines[run["machine"]]} if "machine" in run else run for run in traits]
         states_kv = phase["placement"].astype(str).str.contains(_KV_FLAGS).any()
         shown = [axis for axis in _named_axes(traits, states_kv) if axis not in without]
         for position, run in zip(positions, traits, strict=True):

@@ -12,6 +12,7 @@ import pandas as pd
 
 from ..common.display import list_html, printable, title_html
 from ..common.formatting import table_html, table_text
+from ..common.provenance import MEASURED, RECORDED, Provenance, in_words, provenance_of, with_provenance
 from ..common.storage import sole_writer
 from ..errors import WorkbenchError
 from ..llamacpp.bench_output import read_llama_bench
@@ -42,6 +43,23 @@ class Results:
             self.expert_cache,
         ) = (conform(name, given.get(name)) for name in COLUMNS)
         self.meta: dict[str, Any] = {"format_version": FORMAT_VERSION, **(meta or {})}
+        self._mark({})
+
+    def _mark(self, bases: Mapping[str, str]) -> Results:
+        """Note which runs were not measured in this process, and mark the tables that plots take as they are."""
+        self._bases = bases
+        for table in (self.runs, self.records, self.expert_cache):
+            self._sourced(table)
+        return self
+
+    def _sourced(self, table: pd.DataFrame) -> pd.DataFrame:
+        runs = zip(*(self.runs[name].tolist() for name in ("run_id", "model", "machine", "noise_pct")), strict=True)
+        sources = {run_id: Provenance(self._bases.get(run_id, MEASURED), *facts) for run_id, *facts in runs}
+        return with_provenance(table, sources)
+
+    def labelled(self, basis: str) -> Results:
+        """Return the same runs, whose plots then say `basis` in place of "Measured" or "Recorded"."""
+        return Results(self.tables, self.meta)._mark(dict.fromkeys(self.runs["run_id"], basis))
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -53,7 +71,8 @@ class Results:
         flat = [p for given in paths for p in ([given] if isinstance(given, str | os.PathLike) else given)]
         if not flat:
             raise WorkbenchError("name at least one result folder or llama-bench file")
-        return cls.concat(cls._load_one(Path(path).expanduser()) for path in flat)
+        loaded = cls.concat(cls._load_one(Path(path).expanduser()) for path in flat)
+        return loaded._mark(dict.fromkeys(loaded.runs["run_id"], RECORDED))
 
     @classmethod
     def _load_one(cls, path: Path) -> Results:
@@ -70,14 +89,17 @@ class Results:
         pieces: dict[str, list[pd.DataFrame]] = {name: [] for name in COLUMNS}
         described = []
         seen: set[str] = set()
+        bases: dict[str, str] = {}
         for part in parts:
             fresh = set(part.runs["run_id"]) - seen
             seen |= fresh
+            bases.update(part._bases)
             for name, table in part.tables.items():
                 if len(rows := table[table["run_id"].isin(fresh)]):
                     pieces[name].append(rows)
             described.append((part.meta, [run_id for run_id in part.runs["run_id"] if run_id in fresh]))
-        return cls({name: pd.concat(tables) for name, tables in pieces.items() if tables}, merge_meta(described))
+        joined = {name: pd.concat(tables) for name, tables in pieces.items() if tables}
+        return cls(joined, merge_meta(described))._mark(bases)
 
     def save(self, folder: PathLike, overwrite: bool = False) -> Path:
         """Write the tables as CSV. Without `overwrite`, a folder that would lose a measured run is refused."""
@@ -95,34 +117,35 @@ class Results:
             if name not in runs:
                 raise WorkbenchError(f"runs have no column {name!r}")
             runs = runs[runs[name].isin(value if isinstance(value, list | tuple | set) else [value])]
-        return Results({name: t[t["run_id"].isin(runs["run_id"])] for name, t in self.tables.items()}, self.meta)
+        tables = {name: table[table["run_id"].isin(runs["run_id"])] for name, table in self.tables.items()}
+        return Results(tables, self.meta)._mark(self._bases)
 
     def summary(self) -> pd.DataFrame:
         return analysis.summary(self.runs)
 
     def time_by_op(self) -> pd.DataFrame:
-        return analysis.time_by_op(self.runs, self.ops, self.transfers)
+        return self._sourced(analysis.time_by_op(self.runs, self.ops, self.transfers))
 
     def time_by_layer(self) -> pd.DataFrame:
-        return analysis.time_by_layer(self.runs, self.ops)
+        return self._sourced(analysis.time_by_layer(self.runs, self.ops))
 
     def account(self) -> pd.DataFrame:
-        return analysis.account(self.runs, self.ops, self.transfers)
+        return self._sourced(analysis.account(self.runs, self.ops, self.transfers))
 
     def roofline(self) -> pd.DataFrame:
-        return analysis.roofline(self.runs, self.ops, self.gpus)
+        return self._sourced(analysis.roofline(self.runs, self.ops, self.gpus))
 
     def vram(self) -> pd.DataFrame:
-        return analysis.vram(self.runs, self.memory)
+        return self._sourced(analysis.vram(self.runs, self.memory))
 
     def vram_by_gpu(self) -> pd.DataFrame:
-        return analysis.vram_by_gpu(self.runs, self.memory, self.gpus)
+        return self._sourced(analysis.vram_by_gpu(self.runs, self.memory, self.gpus))
 
     def expert_use(self) -> pd.DataFrame:
-        return analysis.expert_use(self.runs, self.experts)
+        return self._sourced(analysis.expert_use(self.runs, self.experts))
 
     def fallbacks(self) -> pd.DataFrame:
-        return analysis.fallbacks(self.runs, self.ops)
+        return self._sourced(analysis.fallbacks(self.runs, self.ops))
 
     def against_peer(self) -> pd.DataFrame:
         return analysis.against_peer(self.runs, self.ops, self.gpus)
@@ -142,6 +165,11 @@ class Results:
     def title(self) -> str:
         machines = "; ".join(filter(None, self.runs["machine"].unique()))
         return ", ".join(self.runs["model"].unique()) + (f" on {machines}" if machines else "")
+
+    @property
+    def source(self) -> str:
+        """The title, after whether the runs were measured just now or are recorded ones."""
+        return in_words(provenance_of(self.runs)).replace("\n", ". ") if len(self) else ""
 
     @property
     def failures(self) -> list[str]:
@@ -173,4 +201,13 @@ class Results:
         return "\n".join([printable(self.title), table_text(self.summary()), *map(printable, self.notes)])
 
     def _repr_html_(self) -> str:
-        return title_html(self.title) + table_html(self.summary()) + list_html(self.notes)
+        """Skipped runs, which are most runs without a GPU, get a line for each reason in place of rows."""
+        is_skipped = self.runs["status"] == "skipped"
+        skipped = [
+            f"Skipped, since {reason}: {'; '.join(rows['placement'].unique())}"
+            for reason, rows in self.runs[is_skipped].groupby("reason", sort=False)
+        ]
+        if is_skipped.all():
+            return title_html(self.title) + list_html(skipped)
+        notes = self.select(run_id=list(self.runs["run_id"][~is_skipped])).notes
+        return title_html(self.source) + table_html(self.summary()[~is_skipped]) + list_html(skipped + notes)

@@ -10,12 +10,13 @@ import pandas as pd
 
 from ..common.display import title_html
 from ..common.formatting import table_html, table_text
+from ..common.provenance import RECORDED, Provenance, provenance_of, with_provenance
 from ..errors import WorkbenchError
 from ..profile.labels import BY_KERNEL
 from ..results import Results
 from ..results.analysis import measured
 from ..results.folder import holds_results
-from .attribution import attribute
+from .attribution import _INSTRUMENTS, attribute
 from .export import read_export
 from .nsys import export_sqlite, qdstrm_advice
 
@@ -58,6 +59,37 @@ class Trace:
             files,
             Results.load(path) if path.is_dir() and holds_results(path) else None,
         )
+
+    def one_token(self, run_id: str | None = None) -> pd.DataFrame:
+        """The ranges, kernels and copies of the decoded token of median length, for `wb.plots.ranges`.
+
+        Without a decoded token it is a prefill's chunk, and without either the whole capture. Time starts at 0.
+        A kernel starts here when the one before it has ended, and those that only take stamps are left out.
+        """
+        passes = self.ranges[self.ranges["name"].isin(["token", "chunk"])]
+        if run_id is not None and (passes := passes[passes["run_id"] == run_id]).empty:
+            raise WorkbenchError(f"this capture has no pass of the run {run_id!r}")
+        if (passes["phase"] == "decode").any():
+            passes = passes[passes["phase"] == "decode"]
+        work = self.kernels[~self.kernels["name"].astype(str).str.startswith(_INSTRUMENTS)]
+        parts = [
+            self.ranges,
+            work.assign(track=work["device"].astype(str) + " kernels", start_us=work["end_us"] - work["exposed_us"]),
+            self.copies.assign(track="copies", name=self.copies["direction"]),
+        ]
+        table = pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
+        if len(passes):
+            passes = passes[passes["run_id"] == passes["run_id"].iloc[0]].sort_values("duration_us")
+            median = passes.iloc[len(passes) // 2]
+            table = table[
+                (table["file"] == median["file"]) & table["start_us"].between(median["start_us"], median["end_us"])
+            ]
+        origin = table["start_us"].min()
+        table = table.assign(start_us=table["start_us"] - origin, end_us=table["end_us"] - origin)
+        source = Provenance(RECORDED, ", ".join(table["file"].unique()))
+        if self.results is not None and len(own := self.results.select(run_id=list(table["run_id"].unique()))):
+            source = provenance_of(own.runs)[0]
+        return with_provenance(table.reset_index(drop=True), source)
 
     def ops(self) -> pd.DataFrame:
         """Time per op and layer as nsys saw it: a CPU op's range, or a GPU op's kernels from first to last."""
@@ -107,7 +139,8 @@ class Trace:
     def _headline(self) -> tuple[str, pd.DataFrame]:
         counts = f"{len(self.ranges):,} ranges, {len(self.kernels):,} kernels and {len(self.copies):,} copies"
         totals = self.ops().groupby(["phase", "op", "device"], sort=False)[["calls", "total_us"]].sum().reset_index()
-        return f"{counts} in {', '.join(file.name for file in self.files)}", totals
+        paths = (min(str(file), os.path.relpath(file), key=len) for file in self.files)
+        return f"{counts} in {', '.join(paths)}", totals
 
     def __repr__(self) -> str:
         title, totals = self._headline()
