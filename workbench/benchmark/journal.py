@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..common.engines import LLAMA_CPP
-from ..common.progress import notice
+from ..common.progress import notice, shorten_traceback
 from ..common.storage import cache_dir, sole_writer
 from ..errors import WorkbenchError, WorkbenchWarning
 from ..results import Results
@@ -60,10 +60,13 @@ class Journal:
         return results
 
     def explain_interruption(self) -> None:
-        """Say where the finished runs are. Those that had no folder get one in the cache."""
+        """Say where the finished runs are, and how to see them. Those that had no folder get one in the cache."""
         if count := sum(rows is not None for rows in self._rows.values()):
             folder = self.folder or self.results().save(cache_dir() / "interrupted" / dated_name())
             notice(f"Interrupted after {count} of {len(self._rows)} runs. To go on, give {folder} as the folder `out`.")
+            notice(f"To see the runs that were kept: wb.Results.load({str(folder)!r})")
+        else:
+            notice(f"Interrupted before any of the {len(self._rows)} runs had finished.")
 
 
 @contextmanager
@@ -73,8 +76,9 @@ def open_journal(folder: Path | None, trials: list[Trial], meta: Meta) -> Iterat
         del trials  # each is freed once it has finished
         try:
             yield journal
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
             journal.explain_interruption()
+            shorten_traceback(interrupt)
             raise
 
 

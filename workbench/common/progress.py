@@ -20,6 +20,11 @@ def notice(text: str) -> None:
     print(printable_lines(text), file=sys.stderr, flush=True)
 
 
+def shorten_traceback(interrupt: KeyboardInterrupt, message: str = "Interrupted.") -> None:
+    """Have a notebook show `message` in place of the interrupt's traceback."""
+    vars(interrupt)["_render_traceback_"] = lambda: [printable_lines(message)]
+
+
 def progress_bar(total: float, enabled: bool = True) -> AbstractContextManager[Advance]:
     """Yields `advance(description, amount)`."""
     if not enabled:
@@ -54,6 +59,9 @@ def _notebook_bar(total: float) -> Iterator[Advance]:
 
     try:
         yield advance
+    except KeyboardInterrupt as interrupt:
+        shorten_traceback(interrupt)
+        raise
     finally:
         handle.update(nothing, raw=True)
 
