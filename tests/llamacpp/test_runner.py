@@ -90,7 +90,8 @@ def test_a_plan_with_an_expert_cache_is_verified_beside_plain_flags(tmp_path, mo
     monkeypatch.setattr(verification, "local_card", lambda: pc.gpu)
     monkeypatch.setattr(verification, "load", lambda source: wb.load(TINY_MOE))
     table = plan.verify(rounds=1, tokens=4, prefill=False, progress=False)
-    assert calls(batched)[0]["--moe-cache-mib"] == str(plan.placement.moe_cache_mib) != "0"
+    mib = calls(batched)[0]["--moe-cache-mib"]  # less the room of a batch's logits
+    assert 0 < int(mib) < plan.placement.moe_cache_mib and f" {mib} " in plan.command("llama-batched-bench")
     assert set(table["status"]) == {"ok"} and table["tokens_per_s"][0] == pytest.approx(1 / 0.010001)
     assert table["tokens_per_s"].iloc[-1] == 4 and calls(bench)[-1].keys() >= {"--n-cpu-moe", "-lm"}
 
