@@ -15,7 +15,7 @@ bench: $(READY)
 	$(PY) -m workbench bench $(ARGS)
 
 lab: $(READY)
-	$(PY) -m workbench lab notebooks $(ARGS)
+	$(PY) -m workbench lab $(ARGS)
 
 test: $(READY)
 	$(PY) -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
@@ -32,8 +32,7 @@ lint: $(READY)
 
 # Runs the notebooks again and keeps their outputs.
 notebooks: $(READY)
-	PATH="$(abspath $(dir $(PY))):$$PATH" $(PY) -m jupyter nbconvert --to notebook --execute --inplace \
-		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+	PATH="$(abspath $(dir $(PY))):$$PATH" $(PY) scripts/run_notebooks.py notebooks/*.ipynb
 
 # Everything that needs a GPU: tests, compute-sanitizer, and the benchmarks, which are saved in RESULTS.
 RESULTS ?= data/runs/gpu-check

@@ -32,5 +32,6 @@ for _ in $(seq 360); do
 done
 grep 'is running at' lab.log || { cat lab.log; exit 1; }
 diff <(cd "$checkout/notebooks" && ls -- *.ipynb) <(ls workbench-notebooks/notebooks)
-jupyter execute workbench-notebooks/notebooks/05_*.ipynb
+diff -r "$checkout/data/examples" env/lib/*/site-packages/workbench/examples/data/examples
+jupyter execute workbench-notebooks/notebooks/03_*.ipynb
 echo "The installed workbench runs bench, plan and lab."

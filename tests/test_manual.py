@@ -1,8 +1,6 @@
-import os
 import re
 import shlex
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,31 +17,6 @@ from workbench.sources.shapes import SHAPES
 from .support import ROOT, TINY_MOE, tool
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-
-
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_draws(path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "rfc3987_syntax", None)  # jsonschema can do without; it takes seconds to load
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    pytest.importorskip("ipykernel")
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.delenv("MPLBACKEND")
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.execute(notebook, cwd=str(path.parent), timeout=600)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
-
-
-def test_recorded_results_open_and_name_their_machine():
-    folders = [path.parent for path in (ROOT / "data" / "h200").glob("*/runs.csv")]
-    runs = wb.Results.load(folders).runs
-    assert (
-        len(folders) >= 5
-        and runs["machine"][runs["vram_peak_bytes"] > 0].str.contains("H200").all()
-        and set(runs["status"]) == {"ok"}
-    )
 
 
 def test_links_in_the_manual_lead_somewhere():

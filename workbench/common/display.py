@@ -34,7 +34,7 @@ def block_ranges(blocks: Iterable[int]) -> str:
 
 def sentence(text: str) -> str:
     """A clause with a capital and a full stop."""
-    return f"{text[:1].upper()}{text[1:]}."
+    return f"{text[:1].upper()}{text[1:].removesuffix('.')}."
 
 
 def verbatim_html(html: str) -> str:

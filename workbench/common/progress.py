@@ -16,6 +16,12 @@ from .display import printable, printable_lines
 Advance = Callable[[str, float], None]
 
 
+def in_notebook() -> bool:
+    """Whether this runs in a Jupyter kernel, in a cell or in a widget's callback."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
 def notice(text: str) -> None:
     print(printable_lines(text), file=sys.stderr, flush=True)
 
@@ -29,9 +35,9 @@ def progress_bar(total: float, enabled: bool = True) -> AbstractContextManager[A
     """Yields `advance(description, amount)`."""
     if not enabled:
         return nullcontext(lambda description, amount: None)
-    console = Console(stderr=True)
-    if console.is_jupyter:
+    if in_notebook():
         return _notebook_bar(total)
+    console = Console(stderr=True)
     return _terminal_bar(total, console) if console.is_terminal else _log()
 
 

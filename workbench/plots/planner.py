@@ -98,10 +98,12 @@ def predictions(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
         noise = (measured * table["noise_pct"] / 100).fillna(0)
         ax.errorbar(measured, rows + 0.25, xerr=noise, fmt="s", ms=4, color="black", label="measured, ± noise")
         ends, source = np.fmax(ends, measured + noise), f"{source}\nMeasured on {table['measured_on'].iloc[0]}"
-        labels = [
-            figure(value) or status.replace("_", " ") for value, status in zip(measured, table["status"], strict=True)
+        outcomes = [
+            f"{figure(run.tokens_per_s)} measured" if run.status == "ok" else run.status.replace("_", " ")
+            for run in table.itertuples()
         ]
-    label_ends(ax, ends, labels)
+        labels = [f"{label} predicted\n{outcome}" for label, outcome in zip(labels, outcomes, strict=True)]
+    label_ends(ax, ends, labels, room=0.3)
     legend(ax)
     first = table.iloc[0]
     return finish(ax, f"Speed in {first['engine']} at depth {first['depth']:,}", _SPEED_WITH_RANGE, source=source)
