@@ -31,8 +31,8 @@ from workbench.schedule import build_schedule
 from .common import GPT_OSS_20B, QWEN_30B, QWEN_35B, parser
 from .planner_rows import Rows
 
-MODELS = (f"{QWEN_30B}:skewed", f"{GPT_OSS_20B}:skewed", f"{QWEN_35B}:skewed", QWEN_30B)
-SHARES, CPU_SHARES = (0.25, 0.5), (0, 0.35, 0.7)
+MODELS = (f"{QWEN_30B}:skewed", QWEN_30B, f"{GPT_OSS_20B}:skewed", f"{QWEN_35B}:skewed")
+SHARES, CPU_SHARES = (0.25, 0.5), (0, 0.35)  # on the 30B-A3B shape, a CPU share of 0.7 is slower
 _CONTEXT, _BATCH, _TOKENS, _LLAMA_CPP_REPEATS = 1024, 512, 96, 2
 _ROUNDING_MIB = 4  # the driver rounds allocations up
 _CELL = ["model", "routing", "share"]
@@ -166,10 +166,10 @@ def main() -> None:
     options.add_argument("--rounds", type=int, default=5)
     arguments = options.parse_args()
     rows = Rows(arguments.out / "expert_cache.csv")
-    for source in arguments.models:
-        measure(rows, source, None, arguments)
     if arguments.trace:
         measure(rows, QWEN_30B, arguments.trace, arguments)
+    for source in arguments.models:
+        measure(rows, source, None, arguments)
     print(table_text(summarize(rows.table)))
 
 

@@ -329,9 +329,9 @@ def test_the_policy_in_c_is_the_simulators(stand_in, monkeypatch):
                 native.step(chosen)
                 assert native.arriving[:, 0].tolist() == simulated.serve_token(chosen)[0]
                 held = np.flatnonzero(native.table >= 0)
-                assert sorted([*held, *native.arriving[:, 0]]) == simulated.held.tolist()
-                assert sorted([*native.table[held], *native.arriving[:, 1]]) == list(range(len(simulated.held)))
-            assert len(simulated.held) == slots
+                assert sorted([*held, *native.arriving[:, 0]]) == sorted(simulated._held)
+                assert sorted([*native.table[held], *native.arriving[:, 1]]) == list(range(len(simulated._held)))
+            assert len(simulated._held) == slots
 
 
 def test_misses_cross_the_link_only_where_that_is_faster():

@@ -33,7 +33,7 @@ Objective = Annotated[
 ]
 PromptLength = Annotated[int | None, Option(metavar="N", help="Tokens to prefill. By default 512.")]
 Reply = Annotated[int, Option("--reply", "--tokens", metavar="N", help="Tokens to decode after the prompt.")]
-KvType = Annotated[str, Option(metavar="T", help="f16 or q8_0, or for llama.cpp q4_0 and more; or K/V, as q8_0/f16.")]
+KvType = Annotated[str, Option(metavar="T", help="f16, bf16, q8_0, q4_0, more for llama.cpp; or K/V, as q8_0/f16.")]
 LlamaBench = Annotated[str | None, Option(metavar="PATH", help="llama.cpp's llama-bench, to measure that engine.")]
 Bandwidth = Annotated[float | None, Option(metavar="GB/S", help="What if it were this? Marked as extrapolated.")]
 

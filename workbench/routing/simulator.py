@@ -73,10 +73,6 @@ class Cache:
         self._is_held = np.zeros(blocks * experts_per_block, bool)  # as the last whole token left it
         policy.start(slots, blocks, experts_per_block)
 
-    @property
-    def held(self) -> np.ndarray:
-        return np.array(sorted(self._held), np.int32)
-
     def serve(self, block: int, chosen: list[int]) -> tuple[int, int]:
         """Serve one block's choices, and return how many were hits and how many were admitted."""
         missed = tuple(filterfalse(self._held.__contains__, chosen))
