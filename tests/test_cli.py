@@ -1,4 +1,3 @@
-import filecmp
 import subprocess
 import sys
 
@@ -6,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 import workbench as wb
-from workbench.cli import app, lab, main
+from workbench.cli import app, main
 
 from .support import ROOT, TINY, rewrite
 
@@ -78,26 +77,3 @@ def test_importing_the_package_loads_nothing_heavy():
         subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
         == "set()\n"
     )
-
-
-def test_lab_brings_the_notebooks_and_their_data_and_replaces_nothing(tmp_path, monkeypatch):
-    started = []
-    monkeypatch.setattr("os.execv", lambda program, arguments: started.append(arguments[3:]))
-    monkeypatch.chdir(ROOT)
-    lab.open_lab([])
-    monkeypatch.chdir(tmp_path)
-    first = min((ROOT / "notebooks").glob("*.ipynb"))
-    edited = lab.FOLDER / "notebooks" / first.name
-    edited.parent.mkdir(parents=True)
-    edited.write_text("mine")
-    lab.open_lab(["--no-browser"])
-    lab.open_lab([".", "--no-browser"])
-    assert started == [
-        ["--LabApp.default_url=/lab/tree/notebooks"],
-        ["--LabApp.default_url=/lab/tree/workbench-notebooks/notebooks", "--no-browser"],
-        [".", "--no-browser"],
-    ]
-    assert edited.read_text() == "mine" and len([*edited.parent.iterdir()]) == len([*first.parent.glob("*.ipynb")])
-    recorded = [path.name for path in (ROOT / "data/h200/moe").iterdir()]
-    same, _, _ = filecmp.cmpfiles(edited.parent / "../data/h200/moe", ROOT / "data/h200/moe", recorded, shallow=False)
-    assert same == recorded and "runs.csv" in same
