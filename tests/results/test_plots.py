@@ -90,6 +90,24 @@ def test_a_caption_follows_the_rows_that_are_drawn(results, tmp_path):
     assert wb.plots.caption(timeline, "m", "pc").figure.get_suptitle() == "Measured: m on pc"
 
 
+def test_plans_predictions_and_routing_name_their_model_in_plots():
+    pc = wb.Machine.describe(gpu="RTX 3060 12GB", cores=6, memory="DDR4-3200")
+    plan = wb.plan(TINY_MOE, context=64, machine=pc)
+    with wb.Decoder(TINY_MOE, "cpu", context=8) as decoder, decoder.record_experts() as routing:
+        decoder.step(1)
+        use = decoder.expert_use()
+    predicted = f"Predicted: {decoder.model.name} on {pc.title}"
+    for ax, caption in [
+        (wb.plots.placement_map(plan.layout), predicted),
+        (wb.plots.vram_curve(plan.curve(["2GiB"])), predicted),
+        (wb.plots.predictions(wb.predict(TINY_MOE, "gpu", 64, machine=pc)), predicted),
+        (wb.plots.expert_use(use), f"Measured: {decoder.model.name}"),
+        (wb.plots.hit_rates(routing.hit_rates()), f"Simulated: {decoder.model.name}"),
+        (wb.plots.hit_rates(routing.counts().hit_rates()), f"Simulated: {decoder.model.name}"),
+    ]:
+        assert " ".join(ax.figure.get_suptitle().split()) == caption
+
+
 def runs_on(machines, placements, **columns):
     rows = pd.MultiIndex.from_product([machines, placements], names=["machine", "placement"]).to_frame(index=False)
     fixed = {"model": "m", "phase": "decode", "status": "ok", "tokens_per_s": 100.0, "noise_pct": 5.0, "depth": 0}

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..backends.lowering import MAX_TOKENS
+from ..common.provenance import MEASURED, Provenance, with_provenance
 from ..common.topology import default_threads
 from ..errors import ContextFullError, WorkbenchError, WorkbenchWarning, whole_number
 from ..placement import Placement
@@ -223,7 +224,8 @@ class Decoder:
                 if clear:
                     home.clear_expert_use()
         rows = [(layer, expert, tokens) for layer, chosen in counts.items() for expert, tokens in enumerate(chosen)]
-        return pd.DataFrame(sorted(rows), columns=["layer", "expert", "tokens"])
+        table = pd.DataFrame(sorted(rows), columns=["layer", "expert", "tokens"])
+        return with_provenance(table, Provenance(MEASURED, self.model.name))
 
     @contextmanager
     def record_experts(self) -> Iterator[ExpertTrace]:

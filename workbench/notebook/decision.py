@@ -20,7 +20,6 @@ from ..hardware import Machine
 from ..llamacpp.commands import read_command
 from ..llamacpp.server_log import is_log, read_log
 from ..planning import Plan, plan
-from ..plots.planner import of_plan
 from ..sources.outline import outline
 from . import findings
 from .output import Note, Slot
@@ -144,7 +143,7 @@ class Decision:
         if local_card() is None:
             raise DeviceUnavailableError("there is no usable GPU here to verify on; `workbench doctor` says why")
         checked = self.plan if self.settings.llama_bench else self._plan("workbench")
-        self.verified = of_plan(checked.verify(rounds, tokens, prefill=False), checked)
+        self.verified = checked.verify(rounds, tokens, prefill=False)
         if self._slots:
             self._draw_verification()
         return self.verified
@@ -163,7 +162,7 @@ class Decision:
         slots["notes"].show(Note(heading, tuple(self.notes)) if self.notes else None)
         slots["explanation"].show(self.explanation)
         slots["plan"].show(found)
-        slots["map"].show(plots.placement_map(of_plan(found.layout, found)) if found else None)
+        slots["map"].show(plots.placement_map(found.layout) if found else None)
         slots["curve"].show(_curve(found) if found and found.machine.gpu else None)
         self._draw_verification()
 
@@ -177,4 +176,4 @@ def _curve(found: Plan) -> Any:
     """Draw few budgets, since each is a search, from none to one that holds everything, with the plan's own."""
     everything = 1.05 * found.layout["bytes"].sum() + 1.5 * GIB
     budgets = {found.vram, *np.linspace(0, everything, _CURVE_POINTS).astype(int).tolist()}
-    return plots.vram_curve(of_plan(found.curve(sorted(budgets)), found), budget=found.vram)
+    return plots.vram_curve(found.curve(sorted(budgets)), budget=found.vram)

@@ -18,7 +18,7 @@ from ..benchmark.own_text import first_tokens
 from ..calibration.local import local_card
 from ..common.device_names import CPU, FIRST_GPU
 from ..common.progress import progress_bar
-from ..common.provenance import EXAMPLE, MEASURED, PREDICTED, SIMULATED, Provenance, with_provenance
+from ..common.provenance import EXAMPLE, MEASURED, SIMULATED, Provenance, with_provenance
 from ..common.units import MIB
 from ..decoder import Decoder
 from ..errors import WorkbenchError, whole_number
@@ -87,10 +87,9 @@ def predict_skipped(
     if not (runs["status"] == "skipped").any():
         return None
     context, depth = int(runs["context"].max()), int(runs["depth"].min())
-    table = predict(
+    return predict(
         model, list(runs["placement"].unique()), context, depth, machine, engine="workbench", experts=experts
     )
-    return with_provenance(table, Provenance(PREDICTED, model.name))
 
 
 def capture(model: Model, placement: str | None, mode: str, folder: str | os.PathLike[str]) -> Trace | None:

@@ -14,7 +14,7 @@ from ..ops.lab.crossing import crossovers
 from ..planning.choosing import distinct_parts
 from ..results import Results
 from ..results.analysis import ACCOUNT_PARTS, measured
-from ..results.comparison import _half_width
+from ..results.comparison import half_width
 from ..tracing import Trace
 from .output import Note
 
@@ -35,7 +35,7 @@ def _note(table: pd.DataFrame, lines: Iterable[str], basis: str = MEASURED) -> N
 
 def _share(run: Any, other: Any, whole: str) -> str:
     """Return one run's speed as a share of another's, and whether their noise could explain the difference."""
-    share, limit = run.tokens_per_s / other.tokens_per_s, _half_width(run, other, _CONFIDENCE)
+    share, limit = run.tokens_per_s / other.tokens_per_s, half_width(run, other, _CONFIDENCE)
     doubt = (
         " (too few repeats to tell)" if math.isnan(limit) else " (within noise)" * bool(abs(math.log(share)) <= limit)
     )

@@ -11,6 +11,7 @@ from ..calibration.local import has_gpu, installed_card_count, local_card, local
 from ..common.device_names import CPU
 from ..common.display import printable
 from ..common.engines import LLAMA_CPP, WORKBENCH
+from ..common.provenance import PREDICTED, Provenance, with_provenance
 from ..common.units import parse_budget
 from ..decoder.budgets import Sizes
 from ..decoder.decoder import MAX_THREADS
@@ -217,7 +218,8 @@ def predict(
         rows[str(setup.placement), setup] = _predicted_row(
             replace(setup, routing=routings[loaded]), profile, depth, prompt
         )
-    return pd.DataFrame(rows.values())
+    names = "; ".join(dict.fromkeys(loaded.name for loaded in models))
+    return with_provenance(pd.DataFrame(rows.values()), Provenance(PREDICTED, names, profile.title))
 
 
 def _needs_gpu(program: Program, given: Command | Placement) -> bool:

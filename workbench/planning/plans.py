@@ -14,6 +14,7 @@ from ..common.device_names import FIRST_GPU
 from ..common.display import facts_html, list_html, printable, verbatim_html
 from ..common.engines import LLAMA_CPP, WORKBENCH
 from ..common.formatting import figure
+from ..common.provenance import PREDICTED, Provenance, with_provenance
 from ..common.units import GIB, parse_budget
 from ..decoder import Decoder
 from ..decoder.budgets import Budgets, Sizes
@@ -214,14 +215,18 @@ class Plan:
     @property
     def candidates(self) -> pd.DataFrame:
         """The plan, its runners-up and alternatives, and the best plain -ngl and --n-cpu-moe within the same budget."""
-        return self._search.pricer.table(self._rivals)
+        return self._sourced(self._search.pricer.table(self._rivals))
+
+    def _sourced(self, table: pd.DataFrame) -> pd.DataFrame:
+        return with_provenance(table, Provenance(PREDICTED, self._problem.model.name, self.machine.title))
 
     def verify(self, rounds: int = 3, tokens: int = 32, prefill: bool = True, progress: bool = True) -> pd.DataFrame:
         """Run the candidates on this machine, in turns and within the budget: predicted beside measured."""
         verification = Verification(self._search.pricer, self._budgets, self._llama_bench, tokens)
         measured = verification.run(self._source, list(self._rivals.values()), rounds, prefill, progress)
         table = pd.concat([self.candidates, measured], axis=1)
-        return table.assign(error_pct=100 * (table["predicted_tokens_per_s"] / table["tokens_per_s"] - 1))
+        table["error_pct"] = 100 * (table["predicted_tokens_per_s"] / table["tokens_per_s"] - 1)
+        return self._sourced(table)
 
     def changed(self, vram: Sizes = None, context: int | None = None, depth: int | None = None) -> Plan:
         """Return the plan for another budget, context or depth, with all else the same.
@@ -258,14 +263,16 @@ class Plan:
                 plain = search.baselines(budget, found[0])
                 named = {"plan": found[0]} | {flags.split()[0]: candidate for flags, candidate in plain.items()}
                 tables.append(pricer.table(named).assign(vram_budget_bytes=total))
-        return pd.concat(tables, ignore_index=True) if tables else self.candidates.iloc[:0].assign(vram_budget_bytes=0)
+        if not tables:
+            return self.candidates.iloc[:0].assign(vram_budget_bytes=0)
+        return self._sourced(pd.concat(tables, ignore_index=True))
 
     # The reasons
 
     @property
     def layout(self) -> pd.DataFrame:
         """Bytes by block, part and device. The embedding and the head have no block."""
-        return layout_table(self._best.buffers)
+        return self._sourced(layout_table(self._best.buffers))
 
     @property
     def bottleneck(self) -> str:

@@ -14,7 +14,7 @@ from matplotlib.ticker import LogLocator
 from ..common.device_names import CPU, FIRST_GPU, llama_cpp_name
 from ..common.display import printable
 from ..common.formatting import figure
-from ..common.provenance import PREDICTED, Provenance, in_words, with_provenance
+from ..common.provenance import PREDICTED, Provenance, in_words
 from ..common.units import GIB, format_size
 from ..errors import WorkbenchError
 from ..planning import Plan
@@ -136,11 +136,6 @@ def _shade(index: int, count: int) -> str:
     return to_hex(colorsys.hls_to_rgb(hue, 0.22 + 0.55 * index / (count - 1) if count > 1 else lightness, saturation))
 
 
-def of_plan(table: pd.DataFrame, plan: Plan) -> pd.DataFrame:
-    """Return one of a plan's tables, marked with the plan's model and machine."""
-    return with_provenance(table, Provenance(PREDICTED, plan._problem.model.name, plan.machine.title))
-
-
 def explore(plan: Plan) -> Any:
     """Sliders for VRAM, context and depth that start at `plan`. The widget's `plan` is the one that it shows."""
     try:
@@ -158,8 +153,8 @@ def explore(plan: Plan) -> Any:
             print(printable(str(error)))
             return
         page, (upper, lower) = plt.subplots(2, figsize=(WIDTH, 6.6), height_ratios=(2, 1), layout="constrained")
-        vram_curve(of_plan(found.curve(), found), upper, found.vram)
-        placement_map(of_plan(found.layout, found), lower)
+        vram_curve(found.curve(), upper, found.vram)
+        placement_map(found.layout, lower)
         display(found, page)
         plt.close(page)
 

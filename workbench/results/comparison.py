@@ -57,7 +57,7 @@ def compare(
     rows = []
     for pair, (first, second) in enumerate(zip(firsts.itertuples(), seconds.itertuples(), strict=True)):
         ratio = second.tokens_per_s / first.tokens_per_s
-        spread = math.exp(_half_width(first, second, confidence))
+        spread = math.exp(half_width(first, second, confidence))
         verdict = _verdict(ratio, spread, threshold_pct)
         rows.append(
             {
@@ -94,7 +94,7 @@ def _verdict(ratio: float, spread: float, threshold_pct: float) -> str:
     return "faster" if ratio > 1 else "slower"
 
 
-def _half_width(first: Any, second: Any, confidence: float) -> float:
+def half_width(first: Any, second: Any, confidence: float) -> float:
     """Return half of Welch's interval for the logarithm of the ratio of two medians."""
     from scipy.special import stdtrit  # the quantile of Student's t, without the second that scipy.stats takes to load
 

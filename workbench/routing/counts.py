@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..common.provenance import SIMULATED, Provenance, with_provenance
 from ..errors import WorkbenchError
 from .base import SHARES, RoutingData, Shares, check_share, check_shares
 
@@ -72,7 +73,8 @@ class ExpertCounts(RoutingData):
             raise WorkbenchError("counts have no order, so only the policy 'fixed' can be simulated; record a trace")
         table = pd.DataFrame({"policy": "fixed", "share": check_shares(shares)})
         table["slots"] = table["share"].map(self.slots)
-        return table.assign(simulated_hit_pct=100 * self._hit_rate_by_slots[table["slots"]])
+        table["simulated_hit_pct"] = 100 * self._hit_rate_by_slots[table["slots"]]
+        return with_provenance(table, Provenance(SIMULATED, self.model_name))
 
     def _amount(self) -> dict[str, str]:
         return {"choices": f"{self.counts.sum():,.0f}"}

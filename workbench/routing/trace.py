@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..common.provenance import SIMULATED, Provenance, with_provenance
 from ..errors import WorkbenchError, whole_number
 from .base import SHARES, RoutingData, Shares, check_share, check_shares
 from .counts import ExpertCounts
@@ -153,7 +154,7 @@ class ExpertTrace(RoutingData):
                         "simulated_uploads_per_token": uploads[warm_up:].mean(),
                     }
                 )
-        return pd.DataFrame(rows)
+        return with_provenance(pd.DataFrame(rows), Provenance(SIMULATED, self.model_name))
 
     def expected_hit_rate(self, share: float) -> float:
         """Return the simulated hit rate, from 0 to 1, of llama.cpp's policy with `share` of all experts, once warm.

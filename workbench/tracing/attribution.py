@@ -13,7 +13,7 @@ from .subject import RUN_PREFIX
 
 CONTEXT = ["run_id", "phase", "position", "layer", "op", "role"]
 _OP = re.compile(r"Hybrid(.+)/[CG]PU(?: cuda:\d+)?")
-_INSTRUMENTS = ("wb_begin_run", "wb_stamp", "wb_export_")
+INSTRUMENTS = ("wb_begin_run", "wb_stamp", "wb_export_")
 # Each of these prepares the kernel after it.
 _FIRST_HALVES = (
     "wb_group_slots",
@@ -94,7 +94,7 @@ def _name_graph_nodes(kernels: pd.DataFrame, legend: Legend) -> None:
     `call` numbers the calls of ops: the kernels of one call share it.
     """
     names = kernels["name"].astype(str)
-    is_work = ~names.str.startswith(_INSTRUMENTS)
+    is_work = ~names.str.startswith(INSTRUMENTS)
     in_graph = is_work & kernels["range"].astype(str).str.startswith("Segment/GPU", na=False)
     ends_op = (in_graph & ~names.str.startswith(_FIRST_HALVES)).astype(int)
     place = (ends_op.groupby(kernels["inner"]).cumsum() - ends_op).where(in_graph, 0)

@@ -16,7 +16,7 @@ from ..profile.labels import BY_KERNEL
 from ..results import Results
 from ..results.analysis import measured
 from ..results.folder import holds_results
-from .attribution import _INSTRUMENTS, attribute
+from .attribution import INSTRUMENTS, attribute
 from .export import read_export
 from .nsys import export_sqlite, qdstrm_advice
 
@@ -71,7 +71,7 @@ class Trace:
             raise WorkbenchError(f"this capture has no pass of the run {run_id!r}")
         if (passes["phase"] == "decode").any():
             passes = passes[passes["phase"] == "decode"]
-        work = self.kernels[~self.kernels["name"].astype(str).str.startswith(_INSTRUMENTS)]
+        work = self.kernels[~self.kernels["name"].astype(str).str.startswith(INSTRUMENTS)]
         parts = [
             self.ranges,
             work.assign(track=work["device"].astype(str) + " kernels", start_us=work["end_us"] - work["exposed_us"]),
