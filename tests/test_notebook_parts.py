@@ -89,6 +89,13 @@ def test_expert_placements_hold_the_same_share():
         nb.expert_placements(wb.load(TINY), 0.25)
 
 
+def test_a_shown_table_is_called_measured_only_if_it_was(capsys):
+    nb.show(wb.footprint(TINY, "cpu", context=256))
+    assert "Measured" not in capsys.readouterr().out
+    nb.show(results_of(("a", 0, 54, 1)).runs)
+    assert capsys.readouterr().out.startswith("Measured: m on pc")
+
+
 def test_a_shown_table_keeps_its_reasons(capsys):
     table = pd.DataFrame({"reason": ["because " * 20 + "end"], "case": "cpu"})
     nb.show(table)

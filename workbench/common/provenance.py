@@ -31,6 +31,10 @@ def with_provenance(table: "pd.DataFrame", source: Provenance | Mapping[str, Pro
     return table
 
 
+def has_provenance(table: "pd.DataFrame") -> bool:
+    return _KEY in table.attrs
+
+
 def provenance_of(table: "pd.DataFrame", basis: str = MEASURED) -> list[Provenance]:
     """Return the sources of a table's rows. Its own columns outrank its mark, and without a mark it has `basis`."""
     marks = table.attrs.get(_KEY, {})

@@ -36,10 +36,10 @@ def _note(table: pd.DataFrame, lines: Iterable[str], basis: str = MEASURED) -> N
 def _share(run: Any, other: Any, whole: str) -> str:
     """Return one run's speed as a share of another's, and whether their noise could explain the difference."""
     share, limit = run.tokens_per_s / other.tokens_per_s, half_width(run, other, _CONFIDENCE)
-    doubt = (
-        " (too few repeats to tell)" if math.isnan(limit) else " (within noise)" * bool(abs(math.log(share)) <= limit)
-    )
-    return f"{share:.{1 if share < 0.1 else 0}%} of {whole}{doubt}"
+    words = f"{share:.{1 if share < 0.1 else 0}%} of {whole}"
+    if math.isnan(limit):
+        return f"{words} (too few repeats to tell)"
+    return f"{words} (within noise)" if abs(math.log(share)) <= limit else words
 
 
 def _speed(run: Any) -> str:
@@ -187,9 +187,9 @@ def upgrades(table: pd.DataFrame) -> Note:
                 gain = f"{figure(row.predicted_tokens_per_s)} tokens/s"
             else:
                 gain = f"{row.predicted_tokens_per_s / first.predicted_tokens_per_s - 1:+.0%}"
-                gain += " (within the first's range)" * bool(
-                    first.predicted_low_tokens_per_s <= row.predicted_tokens_per_s <= first.predicted_high_tokens_per_s
-                )
+                low, high = first.predicted_low_tokens_per_s, first.predicted_high_tokens_per_s
+                if low <= row.predicted_tokens_per_s <= high:
+                    gain += " (within the first's range)"
             parts.append(f"{row.short}: {gain}")
         lines.append(f"{model}: {'; '.join(parts)}.")
     return Note(

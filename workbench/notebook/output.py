@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from ..common.display import list_html, printable, verbatim_html
 from ..common.formatting import table_html, table_text
 from ..common.progress import in_notebook
-from ..common.provenance import EXAMPLE, in_words, provenance_of
+from ..common.provenance import EXAMPLE, has_provenance, in_words, provenance_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +44,7 @@ class _Table:
 
     @property
     def _source(self) -> str:
-        return in_words(provenance_of(self.rows)).replace("\n", ". ") if self.rows.attrs else ""
+        return in_words(provenance_of(self.rows)).replace("\n", ". ") if has_provenance(self.rows) else ""
 
 
 def _displayable(thing: Any) -> Any:
