@@ -10,6 +10,7 @@ import numpy as np
 from ..opset import Attention, Experts, Linear, Op
 from ..opset.recurrent import Recurrent
 from .facts import REFERENCE_TYPE, Device, Efficiency, is_relative_to_our_rate
+from .type_rates import matvec_us
 
 STAGING_GB_PER_S = 10.0  # at which one core fills a pinned buffer
 # Bytes and FLOPs never overlap perfectly, so the maximum is rounded off: where the two are equal it adds 19%.
@@ -81,9 +82,7 @@ def op_demand(op: Op, side: str, device: Device, tokens: int, position: int, lau
     memory_us = bytes_moved(op, tokens, position) / device.read_gb_per_s / 1e3
     compute_us = op.flops(tokens, position) / device.peak_gflop_per_s / 1e3
     if kind.endswith("matvec"):  # unpacking the weights is the work
-        rates = device.matvec_gb_per_s
-        all_us = sum(weight.nbytes / rates.get(weight.dtype, rates[REFERENCE_TYPE]) for weight in op.weights) / 1e3
-        compute_us = all_us * share_of_experts_used(op, tokens)
+        compute_us = sum(matvec_us(weight, device) for weight in op.weights) * share_of_experts_used(op, tokens)
     elif kind.endswith("matmul"):
         compute_us *= _matmul_slowness(op, device)
         if isinstance(op, Experts) and side == "gpu":

@@ -7,6 +7,7 @@ from ..common.units import GIB, MIB
 from ..errors import WorkbenchError
 from .cards import Card
 from .facts import Device, Generation
+from .type_rates import CORE_RATES, GPU_RATES
 
 # What is taken for a fact that was not given: a common desktop.
 ASSUMED = {"cores": 6, "memory": "DDR4-3200", "channels": 2, "ram": "32GiB"}
@@ -30,16 +31,6 @@ _PCIE = re.compile(
     r"(?:PCI-?E|PCI EXPRESS)?\s*(?:GEN\s*)?(?:(?P<generation>[1-6])(?:[.,]0)?)?[\s,]*(?:[X×]\s*(?P<lanes>\d+))?"
 )
 
-# How fast our matvec takes each weight type where memory does not hold it back: bytes per SM and clock, from an H100
-# and an H200, and GB/s per core, from a Xeon.
-_MATVEC_RATES = {
-    "F32": (32.0, 14.7), "F16": (32.0, 15.2), "BF16": (32.0, 13.1), "Q8_0": (20.0, 12.9),
-    "Q4_0": (13.4, 10.7), "Q4_1": (13.7, 9.6), "Q5_0": (12.9, 8.9), "Q5_1": (13.2, 9.5),
-    "Q2_K": (8.4, 7.6), "Q3_K": (8.6, 9.0), "Q4_K": (13.1, 10.7), "Q5_K": (12.4, 10.7),
-    "Q6_K": (12.9, 11.0), "Q8_K": (20.0, 12.8), "IQ4_NL": (10.2, 10.2), "IQ4_XS": (9.1, 10.1),
-    "MXFP4": (9.5, 10.1), "IQ3_XXS": (6.1, 2.3), "IQ3_S": (5.9, 3.2), "IQ2_XXS": (4.7, 3.9),
-    "IQ2_XS": (4.8, 3.9), "IQ2_S": (4.9, 3.9), "IQ1_S": (3.2, 2.5), "IQ1_M": (3.5, 2.6),
-}  # fmt: skip
 # Shares of the peak at which our matmul runs. F32 stays off the tensor cores.
 _GPU_MATMUL_SHARES = {"F32": 0.01, "F16": 0.23, "BF16": 0.23, "Q4_K": 0.32}
 _CPU_MATMUL_SHARES = {"F32": 0.45, "F16": 0.6, "BF16": 0.6, "Q4_K": 0.7}
@@ -134,7 +125,7 @@ def described_gpu(card: Card) -> Device:
         name=card.name,
         memory_bytes=card.memory_bytes,
         read_gb_per_s=card.gb_per_s * _GPU_READ_SHARE,
-        matvec_gb_per_s={dtype: rate * card.sms * card.boost_mhz / 1e3 for dtype, (rate, _) in _MATVEC_RATES.items()},
+        matvec_gb_per_s={dtype: rate * card.sms * card.boost_mhz / 1e3 for dtype, rate in GPU_RATES.items()},
         matmul_gflop_per_s={dtype: share * peak for dtype, share in _GPU_MATMUL_SHARES.items()},
         peak_gflop_per_s=peak,
         cores=card.sms,
@@ -150,7 +141,7 @@ def described_cpu(cores: int, memory: Memory, channels: int, ram_bytes: int) -> 
         name=f"{cores}-core CPU, {channels} x {memory}, {ram_bytes / GIB:.4g} GiB",
         memory_bytes=ram_bytes,
         read_gb_per_s=memory.sheet_gb_per_s(channels) * _RAM_READ_SHARE,
-        matvec_gb_per_s={dtype: rate * cores for dtype, (_, rate) in _MATVEC_RATES.items()},
+        matvec_gb_per_s={dtype: rate * cores for dtype, rate in CORE_RATES.items()},
         matmul_gflop_per_s={dtype: share * peak for dtype, share in _CPU_MATMUL_SHARES.items()},
         peak_gflop_per_s=peak,
         cores=cores,

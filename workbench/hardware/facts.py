@@ -23,7 +23,7 @@ class Device:
     name: str
     memory_bytes: Annotated[int, Field(ge=1, le=2**50)]
     read_gb_per_s: Positive  # that a plain read reaches
-    matvec_gb_per_s: dict[str, Positive] = field(repr=False)  # by weight type, with all cores
+    matvec_gb_per_s: dict[str, Positive] = field(repr=False)  # our engine's, by weight type, with all cores
     matmul_gflop_per_s: dict[str, Positive] = field(repr=False)  # by weight type; only their ratios are used
     peak_gflop_per_s: Positive  # in 8-bit arithmetic
     cores: Count  # a CPU's performance cores, or a GPU's SMs; 0 if unknown
@@ -48,7 +48,8 @@ class Efficiency:
     """How an engine does one kind of work.
 
     `bandwidth` is the share of a plain read's speed, and `compute` that of the peak FLOPs. For a matvec, and for
-    filling a staging buffer, `compute` is relative to our own engine's rate, and can exceed 1.
+    filling a staging buffer, `compute` is relative to our own engine's rate, and can exceed 1. `type_rates.py` has
+    the rates that llama.cpp's matvec on a CPU is relative to.
     """
 
     launch_us: NotNegative = 0.0

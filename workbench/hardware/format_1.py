@@ -14,6 +14,7 @@ from .defaults import CALIBRATED_SPREAD, WORKBENCH_EFFICIENCIES
 from .demands import STAGING_GB_PER_S, Demand, efficiency_for
 from .description import CORE_GFLOP_PER_S
 from .facts import REFERENCE_TYPE, Count, Device, Efficiency, EngineProfile, NotNegative, Positive, ThreadCount
+from .type_rates import cpu_for_llama_cpp
 
 _WEIGHTS_PER_BYTE = 1 / 0.5625  # of the reference type
 # The GFLOP of a typical op for each MB that it moves, on the CPU and on the GPU.
@@ -95,6 +96,8 @@ def _check_complete(old: _Profile) -> None:
 
 
 def _engine(name: str, prices: _Prices, devices: dict[str, Device]) -> EngineProfile:
+    if name == LLAMA_CPP:
+        devices = devices | {"cpu": cpu_for_llama_cpp(devices["cpu"])}
     efficiencies = {"host pass": Efficiency(prices.us["host pass"])}
     for side, device in devices.items():
         us = {term.removeprefix(f"{side} "): price for term, price in prices.us.items() if term.startswith(side)}

@@ -15,6 +15,7 @@ from ..hardware.costs import Chunk, CostModel
 from ..hardware.defaults import runtime_bytes
 from ..hardware.demands import Demand, share_of_experts_used
 from ..hardware.facts import Device, Efficiency, EngineProfile, Generation, Spread
+from ..hardware.type_rates import cpu_for_llama_cpp
 from ..opset import (
     AddToStreams,
     Attention,
@@ -62,8 +63,6 @@ _KERNELS: dict[type[Op], float] = {
 _FUSED_WITH_NEIGHBOUR = re.compile(r"\.(ffn_up(_exps|_shexp)?|attn_[qk]_norm)\.")
 _ROUTED_IN_ONE_KERNEL = {2**power for power in range(10)} | {288, 384, 576}  # counts of experts
 _STEPS_OF_ROUTING = 6
-# On the CPU, its speed with these types over ours, relative to the same ratio for Q4_K.
-_CPU_TYPE_SPEEDS = {"F32": 1.45, "IQ3_XXS": 1.63, "IQ3_S": 1.3, "IQ2_S": 1.25, "IQ1_S": 1.29, "IQ1_M": 1.15}
 _F32_MATMUL_SLOWNESS = 6  # cuBLAS, without tensor cores
 _UPLOAD_LAUNCH = 0.07  # of one missing expert's matrix, in crossings: nothing waits for it
 _CACHE_IN_PREFILL = 0.5  # a cache of a tenth of the experts saves a prompt about a twentieth of its uploads
@@ -138,6 +137,13 @@ class LlamaCppCosts(CostModel):
     def default_basis(self) -> str:
         return f"llama.cpp's published speeds on {fitted()['machines']} machines"
 
+    def device(self, side: str) -> Device:
+        return self._cpu if side == "cpu" else super().device(side)
+
+    @cached_property
+    def _cpu(self) -> Device:
+        return cpu_for_llama_cpp(self.machine.cpu)
+
     def op_demands(self, op: Op, side: str, chunk: Chunk) -> list[Demand]:
         demands = []
         for part in op.unfused:
@@ -154,14 +160,9 @@ class LlamaCppCosts(CostModel):
 
     def _part_demand(self, op: Op, side: str, chunk: Chunk) -> Demand:
         demand = self._op_demand(op, side, chunk, _gpu_kernels(op) if side == "gpu" else 1)
-        if not isinstance(op, Linear):
-            return demand
-        dtype, device = op.weights[0].dtype, self.device(side)
-        if side == "cpu" and demand.name.endswith("matvec"):
-            return demand._replace(compute_us=demand.compute_us / _CPU_TYPE_SPEEDS.get(dtype, 1))
-        if demand.name == "gpu matmul" and dtype == "F32":
+        if demand.name == "gpu matmul" and op.weights[0].dtype == "F32":
             flops = op.flops(chunk.tokens, chunk.position)
-            return demand._replace(compute_us=_F32_MATMUL_SLOWNESS * flops / device.peak_gflop_per_s / 1e3)
+            return demand._replace(compute_us=_F32_MATMUL_SLOWNESS * flops / self.device(side).peak_gflop_per_s / 1e3)
         return demand
 
     def stream_demands(self, op: Op, nbytes: float, chunk: Chunk, is_pinned: bool, beside_us: float) -> list[Demand]:
