@@ -52,7 +52,9 @@ def measure(dtype: str, path: Path, placement: str, llama_bench: str | None, thr
     results = wb.bench(path, placement, 0, tokens, threads=threads, repeats=REPEATS, llama_bench=peer, progress=False)
     row: dict[str, object] = {"dtype": dtype, "placement": placement, "gb_per_s": matvec_gb_per_s(results, dtype)}
     if peer and not results.failures:
-        row |= results.against_peer().iloc[0][["tokens_per_s", "peer_tokens_per_s", "ratio"]].to_dict()
+        speeds = results.against_peer().iloc[0]
+        row |= speeds[["tokens_per_s", "peer_tokens_per_s", "ratio"]].to_dict()
+        row["peer_gb_per_s"] = wb.load(path).nbytes * speeds["peer_tokens_per_s"] / 1e9
     for failure in results.failures:
         print(f"{dtype}: {failure}", flush=True)
     return row
@@ -64,13 +66,18 @@ def main() -> None:
     options.add_argument("--llama-bench", help="built natively; without it there are no ratios")
     options.add_argument("--types", nargs="+", choices=WEIGHT_TYPES, default=WEIGHT_TYPES)
     options.add_argument("--threads", type=int, default=THREADS, help="of both engines; default: %(default)s")
+    options.add_argument("--sweeps", type=int, default=1, help="over all types, for a machine whose speed drifts")
     arguments = options.parse_args()
     rows = []
-    for dtype in arguments.types:
+    for dtype in arguments.sweeps * list(arguments.types):
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, f"{dtype}.gguf")
             rows.append(measure(dtype, path, arguments.placement, arguments.llama_bench, arguments.threads))
-    publish(pd.DataFrame(rows), arguments.out / f"weight_types_{arguments.placement}.csv")
+    by_type = pd.DataFrame(rows).groupby(["dtype", "placement"], sort=False)
+    table = by_type.median().assign(sweeps=by_type.size())
+    if "ratio" in table and arguments.sweeps > 1:
+        table = table.assign(lowest_ratio=by_type["ratio"].min(), highest_ratio=by_type["ratio"].max())
+    publish(table.reset_index(), arguments.out / f"weight_types_{arguments.placement}.csv")
 
 
 if __name__ == "__main__":
