@@ -1,5 +1,8 @@
 """What the notebooks are made of: their conclusions, their examples and the start page."""
 
+import html
+import re
+
 import pandas as pd
 import pytest
 
@@ -101,6 +104,13 @@ def test_a_shown_table_keeps_its_reasons(capsys):
     nb.show(table)
     assert table["reason"][0] in capsys.readouterr().out
     assert f'min-width:16em">{table["reason"][0]}</td>' in table_html(table)
+
+
+def test_a_table_wraps_flags_only_between_words():
+    flags = "-ngl 49 --n-cpu-moe 24 -ot '<b>=CPU' -m qwen3-30b-a3b.gguf"
+    page = table_html(pd.DataFrame({"flags": [flags], "change": [-1.5]}))
+    assert re.findall('<span style="white-space:nowrap">(.*?)</span>', page) == ["-ngl", "--n-cpu-moe", "-ot", "-m"]
+    assert flags in html.unescape(re.sub("<[^>]*>", "", page))
 
 
 @pytest.fixture

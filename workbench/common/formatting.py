@@ -9,6 +9,7 @@ import pandas as pd
 from .display import printable, verbatim_html
 
 _LONG_CELL = 40  # characters
+_FLAG = re.compile(r"(?<=[> ])--?[a-z][\w-]*")  # a browser would wrap it after any of its hyphens
 
 
 def figure(value: float) -> str:
@@ -47,4 +48,5 @@ def table_html(table: pd.DataFrame) -> str:
     head, _, body = html.partition("</thead>")
     body = re.sub(f"<td>(?=[^<]{{{_LONG_CELL}}})", '<td style="text-align:left;min-width:16em">', body)
     body = body.replace("<td>", '<td style="white-space:nowrap">')
+    body = _FLAG.sub(r'<span style="white-space:nowrap">\g<0></span>', body)
     return verbatim_html(f"{head.replace('_', '_<wbr>')}</thead>{body}")
