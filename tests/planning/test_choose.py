@@ -49,3 +49,11 @@ def test_the_command_compares_every_combination_and_writes_over_nothing(tmp_path
     slow, fast = pd.read_csv(out)["predicted_tokens_per_s"]
     assert fast > 1.1 * slow
     assert "exists" in str(CliRunner().invoke(app, arguments).exception)
+
+
+def test_experts_in_a_cache_count_as_weights_on_the_gpu():
+    pc = wb.Machine.describe("RTX 3060 12GB", cores=6, memory="DDR4-3200", ram="32GiB", pcie="4.0x16")
+    row = wb.choose("random:qwen3-30b-a3b:Q6_K", pc, 4096, progress=False).iloc[0]
+    flags = shlex.split(row["flags"])
+    cache_pct = 100 * int(flags[flags.index("--moe-cache-mib") + 1]) * 2**20 / row["model_bytes"]
+    assert cache_pct < row["weights_on_gpu_pct"] < 100

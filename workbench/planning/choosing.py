@@ -137,9 +137,10 @@ def _best_plan(problem: Problem, budget: Memory, program_of: Callable[[Model], P
     best = found[0]
     weights = [buffer for buffer in best.buffers if buffer.kind == "weight" and buffer.layer is not None]
     on_gpu = sum(buffer.bytes for buffer in weights if buffer.device != CPU)
+    cached = sum(buffer.bytes for buffer in best.buffers if buffer.kind == "expert cache")
     return search.pricer.row(best) | {
         "status": "ok",
-        "weights_on_gpu_pct": 100 * on_gpu / sum(buffer.bytes for buffer in weights),
+        "weights_on_gpu_pct": 100 * min(1.0, (on_gpu + cached) / sum(buffer.bytes for buffer in weights)),
         "flags": shell_line(problem.arguments(best), environment(best.placement)),
     }
 
