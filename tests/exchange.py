@@ -7,7 +7,7 @@ import subprocess
 
 from workbench.backends.args import INCLUDE_FLAGS, SHARED_HEADERS
 from workbench.backends.cuda.exchange_launches import EXCHANGE_KERNELS, plan_exchange_launches
-from workbench.backends.cuda.launches import Chip
+from workbench.backends.cuda.grids import Chip
 from workbench.backends.cuda.sources import KERNELS
 from workbench.common.storage import cached
 

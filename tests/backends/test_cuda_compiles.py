@@ -21,7 +21,14 @@ PLAIN = [plain.spec(kernel, 21) for kernel, plain in launches.PLAIN.items()]
 INDEXER = [sources.indexer(stage, (96, C.CACHE_Q8_0)) for stage in ("store", "score")]
 FAMILIES = {
     "exchange": list(EXCHANGE_KERNELS.values()),
-    "rows": FIXED + PLAIN + INDEXER + [sources.gather(dtype) for dtype in WEIGHT_TYPES],
+    "rows": [
+        *FIXED,
+        *PLAIN,
+        *INDEXER,
+        sources.group_slots(64),
+        sources.router_token(3),
+        *map(sources.gather, WEIGHT_TYPES),
+    ],
     "attention": [
         sources.attention(stage, keys, values, rows[stage == "prefill"], latent=keys[0] == 576, sparse=keys[0] == 22)
         for stage in ("prepare", "prefill", "decode")
@@ -34,11 +41,11 @@ FAMILIES = {
     ],
     **{
         kind: [
-            *(sources.linear(kind, (dtype,), False) for dtype in WEIGHT_TYPES),
-            sources.linear(kind, ("Q4_K", "Q4_K"), True),
-            sources.linear(kind, ("Q4_K", "Q5_0", "Q6_K"), False),
+            *(kernel((dtype,), False) for dtype in WEIGHT_TYPES),
+            kernel(("Q4_K", "Q4_K"), True, smaller),
+            kernel(("Q4_K", "Q5_0", "Q6_K"), False, smaller),
         ]
-        for kind in ("matvec", "matmul")
+        for kind, kernel, smaller in [("matvec", sources.matvec, 8), ("matmul", sources.matmul, 64)]
     },
 }
 

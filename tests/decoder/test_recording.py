@@ -41,7 +41,7 @@ def check_recording(name, placement, mode="replay"):
         assert nmse(decoder.step(tokens[11]), logits[11]) < 1e-4
     assert trace.blocks == tuple(expected)
     assert np.array_equal(np.sort(trace.experts), np.stack(list(expected.values()), axis=1)[2:11])
-    assert (profile.records()["op"] == "Route").sum() == len(expected)
+    assert (profile.records()["role"] == "route").sum() == len(expected)
     trace.check_fits(model)
 
 

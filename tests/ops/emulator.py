@@ -17,7 +17,7 @@ from workbench.backends.args import INCLUDE_FLAGS, SHARED_HEADERS, C
 from workbench.backends.arrays import A
 from workbench.backends.base import Block
 from workbench.backends.cuda.array_launches import plan_array_launches
-from workbench.backends.cuda.launches import Chip
+from workbench.backends.cuda.grids import Chip
 from workbench.backends.cuda.sources import KERNELS
 from workbench.common.storage import cached
 from workbench.common.units import round_up

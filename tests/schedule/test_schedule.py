@@ -79,3 +79,18 @@ def test_a_prefill_streams_the_cpus_matrices_to_the_first_card(shares):
     split = schedule(f"-dev CUDA1,CUDA0 -ts {shares} -ot ffn_up=CPU --offload-batch 8")
     assert split.gpus == ["cuda:1", "cuda:0"] and not split.streams("cuda:0")
     assert [stream.op.layer for stream in split.streams("cuda:1")] == [0, 1, 2]  # the last block sees one token
+
+
+def test_a_routers_norm_and_a_merged_gate_take_no_launch():
+    ops = [op for op in schedule("cpu", DATA / "gemma4-moe.gguf").ops("cpu") if op.layer == 0]
+    assert [op.name for op in ops[-7:]] == [
+        "RMSNorm+Linear", "RMSNorm+Route", "Experts+GeGLU", "Experts", "Combine", "RMSNorm+Add", "RMSNorm+Add+Mul",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ["gemma4-moe", "qwen35moe", "deepseek2", "phi3"])
+@pytest.mark.parametrize("placement", ["gpu", "experts-cpu", "-ot shexp=CPU"])
+def test_fused_ops_stand_for_each_of_the_programs_ops_once(name, placement):
+    made = schedule(placement, DATA / f"{name}.gguf")
+    parts = [part for segment in made.segments for op in segment.ops for part in op.unfused]
+    assert len(parts) == len(made.program.ops) and set(parts) == set(made.program.ops)

@@ -69,7 +69,8 @@ typedef struct {
     const float *bias; /* optional; each expert has its own */
     float *out;
     int format;
-    int rows; /* of one expert, where there are experts */
+    int rows;   /* of one expert, where there are experts */
+    int blocks; /* of a GPU's grid that work on it; the launch sets them */
 } Matrix;
 
 /* The slots order[first] to order[first + count - 1], which all chose `expert`. */
@@ -93,7 +94,8 @@ typedef struct {
     int home_bytes; /* unless 0, each expert is a tensor of its own, and homes lie so far apart */
 } Routing;
 
-#define EXPERT_OF(r, slot) ((int)(r)->ids[(long long)((slot) / (r)->used) * (r)->stride + (slot) % (r)->used])
+#define CHOICE_OF(r, slot) ((r)->ids + (long long)((slot) / (r)->used) * (r)->stride + (slot) % (r)->used)
+#define EXPERT_OF(r, slot) ((int)*CHOICE_OF(r, slot))
 
 /* out = matrix * norm(x) + bias for each matrix; all are dense or all quantised. Unless `gated` is 0, the one
  * output is that MapFunction of the first and the second. `residual` is added to the one output. */
@@ -111,9 +113,13 @@ typedef struct {
     int slots;  /* rows of each output: slot s multiplies row s / (slots / tokens) */
     int gated;
     float epsilon;
+    int merged; /* 1 if gate and up are one tensor, in which each expert has the gate's rows and then up's */
 } LinearArgs;
 
-/* Writes rows of `stride`: x, then the `used` best experts, then their weights. Counts each choice.
+/* Where an expert's `rows` start in its matrix and in its bias. */
+#define FIRST_ROW(a, rows, expert, is_up) (((a)->merged ? 2 * (expert) + (is_up) : (expert)) * (rows))
+
+/* Writes rows of `stride`: norm(x), then the `used` best experts, then their weights. Counts each choice.
  * The op Route says what the settings mean. */
 typedef struct {
     const float *x;
@@ -134,6 +140,8 @@ typedef struct {
     float scale;
     const int *forced; /* optional; [tokens][forced_count] experts that win whatever their scores are */
     int forced_count;
+    const float *norm; /* optional */
+    float epsilon;
 } RouteArgs;
 
 typedef struct {
@@ -149,7 +157,7 @@ typedef struct {
     const int *homes; /* optional; see Routing */
 } CombineArgs;
 
-/* For RMS norm. */
+/* out = (norm(x) * gate + residual) * factor, where `gate` goes through SiLU, or else the `sigmoid`. */
 typedef struct {
     const float *x;
     const float *weight;
@@ -158,6 +166,10 @@ typedef struct {
     int size;
     float epsilon;
     int groups; /* rows after which the weights repeat */
+    float factor;
+    const float *gate;     /* optional */
+    const float *residual; /* optional */
+    int sigmoid;
 } RowArgs;
 
 /* What happens to one head on its way into attention: RMS norm, then RoPE. */

@@ -72,10 +72,8 @@ def lower(op: Op, tokens: int, at: Addresses, new_tokens: int | None = None) -> 
             return Call(C.KERNEL_GATHER, _gather(op, x, rows, at), (op.table.dtype,))
         case Linear():
             return Call(C.KERNEL_LINEAR, _linear(op, tokens, at), tuple(matrix.dtype for matrix in op.weights))
-        case RMSNorm(norm=norm):
-            runs = rows * width // norm.size
-            args = C.RowArgs(x, at.tensor(norm.weight), out, runs, norm.size, norm.epsilon, norm.groups)
-            return Call(C.KERNEL_NORM, args)
+        case RMSNorm():
+            return Call(C.KERNEL_NORM, _rms_norm(op, rows, at))
         case Rope(rotation=rotation):
             size = _head_size(rotation.head_size)
             return Call(C.KERNEL_ROPE, C.RopeArgs(x, out, _head(None, rotation, at), rows, width // size, size))
@@ -110,6 +108,8 @@ def lower(op: Op, tokens: int, at: Addresses, new_tokens: int | None = None) -> 
                 *(at.tensor(op.bias), at.tensor(op.expert_scales)),
                 *(op.sigmoid, op.normalised, op.groups, op.groups_used, op.scale),
             )
+            if op.norm:
+                args.norm, args.epsilon = at.tensor(op.norm.weight), op.norm.epsilon
             return Call(C.KERNEL_ROUTE, args)
         case Combine(routing=r):
             shares = at.value(op.inputs[1]) + (r.width + r.used) * VALUE_BYTES
@@ -152,6 +152,23 @@ def _ngrams(op: NgramEmbed, tokens: int, at: Addresses) -> Any:
         length=len(op.multipliers),
         heads=len(op.sizes),
         boundary=op.boundary,
+    )
+
+
+def _rms_norm(op: RMSNorm, rows: int, at: Addresses) -> Any:
+    norm, beside = op.norm, _input(op, 1, at)
+    return C.RowArgs(
+        x=at.value(op.inputs[0]),
+        weight=at.tensor(norm.weight),
+        out=at.value(op.outputs[0]),
+        rows=rows * op.outputs[0].width // norm.size,
+        size=norm.size,
+        epsilon=norm.epsilon,
+        groups=norm.groups,
+        factor=1 if op.factor is None else op.factor,
+        gate=beside if op.gate else None,
+        residual=None if op.gate else beside,
+        sigmoid=op.gate == "SigmoidGate",
     )
 
 
@@ -207,7 +224,8 @@ def _linear(op: Linear, tokens: int, at: Addresses) -> Any:
         x=at.value(op.inputs[0]),
         residual=at.value(op.inputs[1]) if op.has_residual else None,
         workspace=at.workspace,
-        count=len(op.projections),
+        count=len(op.projections) + op.is_merged,
+        merged=op.is_merged,
         routing=C.Routing(experts=1),
         columns=op.weights[0].columns,
         x_stride=op.inputs[0].width * op.inputs[0].rows(tokens) // op.input_rows(tokens),
@@ -225,10 +243,11 @@ def _linear(op: Linear, tokens: int, at: Addresses) -> Any:
         args.routing = C.Routing(at.tensor(op.numbers), *sorted_slots, 0, op.numbers.size, op.numbers.size)
     if op.norm:
         args.norm, args.epsilon = at.tensor(op.norm.weight), op.norm.epsilon
-    for index, projection in enumerate(op.projections):
+    for index, projection in enumerate(op.projections * (1 + op.is_merged)):
         matrix, out = projection.matrix, at.value(op.outputs[0 if op.gated else index])
+        rows = matrix.shape[-2] // (1 + op.is_merged)
         args.matrices[index] = C.Matrix(
-            at.tensor(matrix), at.tensor(projection.bias), out, getattr(C, matrix.dtype), matrix.shape[-2]
+            at.tensor(matrix), at.tensor(projection.bias), out, getattr(C, matrix.dtype), rows
         )
     return args
 

@@ -27,6 +27,7 @@ from .machine import Machine
 from .overlap import exposed
 
 _UNSPLIT_POSITIONS = 256
+_USUAL_HEAD_SIZE = 128
 _FEW_ROWS = 512
 _OVERLAP_REACHED = 0.5  # of a pipeline's ideal saving; published runs on two and four cards reach about 0.8 and 0.45
 
@@ -46,11 +47,14 @@ def fastest_threads(times: dict[int, float]) -> int:
 def _decode_launches(op: Op, position: int) -> float:
     """Return the fixed cost of one of our GPU kernels, in launches of the plainest of its kind."""
     if isinstance(op, Attention):  # a long cache is split, and the pieces are merged
-        return 1 + min(op.cache.needed(position) / _UNSPLIT_POSITIONS, 1)
-    if isinstance(op, Linear):  # a norm must end before the products begin, and a router's few rows fill no GPU
-        has_few_rows = sum(weight.rows for weight in op.weights) <= _FEW_ROWS
-        return 1 + 0.5 * bool(op.norm) + 0.8 * has_few_rows
-    return 0.5 if isinstance(op, Map | Splice) else 1  # these reduce nothing
+        by_size = (1 + op.cache.head_size / _USUAL_HEAD_SIZE) / 2
+        return by_size * (1 + min(op.cache.needed(position) / _UNSPLIT_POSITIONS, 1))
+    if isinstance(op, Linear):  # a router holds its rows before the token comes; a norm must end before the products
+        is_router = all(weight.dtype == "F32" and weight.rows <= _FEW_ROWS for weight in op.weights)
+        return 0.5 if is_router else 1 + 0.25 * bool(op.norm)
+    if isinstance(op, Route):
+        return 1.5
+    return 0.6 if isinstance(op, Map | Splice) else 1  # these reduce nothing
 
 
 class CostModel:

@@ -1,4 +1,4 @@
-"""The ops. Optional fields of Linear and Attention hold the neighbours that were fused into them."""
+"""The ops. Optional fields of Linear, RMSNorm and Attention hold the neighbours that were fused into them."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -99,7 +99,8 @@ class Embed(Op):
 class Linear(Op):
     """Up to four projections of `inputs[0]`, one output each.
 
-    `gated` turns two projections into one output by the function `gate`. A second input is added to the one output.
+    `gated` turns two projections into one output by the function `gate`; a single projection then has the rows of
+    both, the gate's first. A second input is added to the one output.
     """
 
     projections: tuple[Projection, ...]
@@ -115,6 +116,10 @@ class Linear(Op):
     def is_stacked(self) -> bool:
         """Whether each slot has a matrix of its own, out of [experts or heads, out, in]."""
         return len(self.weights[0].shape) == 3
+
+    @property
+    def is_merged(self) -> bool:
+        return self.gated and len(self.projections) == 1
 
     @property
     def has_residual(self) -> bool:
@@ -144,13 +149,24 @@ class Linear(Op):
         x = reference.rms_norm(inputs[0], self.norm)
         outputs = [reference.project(x, projection) for projection in self.projections]
         if self.gated:
-            outputs = [reference.MAPS[self.gate][0](*outputs)]
+            outputs = [self._through_gate(outputs)]
         return [outputs[0] + inputs[1]] if self.has_residual else outputs
+
+    def _through_gate(self, products: list[np.ndarray]) -> np.ndarray:
+        return reference.MAPS[self.gate][0](*np.split(np.concatenate(products, axis=-1), 2, axis=-1))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RMSNorm(Op):
+    """A second input gates the result by the function `gate`, or else is added to it. Last comes the `factor`."""
+
     norm: Norm
+    gate: str = ""  # SwiGLU or SigmoidGate
+    factor: float | None = None
+
+    @property
+    def name(self) -> str:
+        return "RMSNorm" + f"+{self.gate or 'Add'}" * (len(self.inputs) == 2) + "+Mul" * (self.factor is not None)
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
@@ -160,7 +176,12 @@ class RMSNorm(Op):
         return 4 * self._elements(tokens)
 
     def reference(self, inputs: list[np.ndarray], position: int, caches: Caches) -> list[np.ndarray]:
-        return [reference.rms_norm(inputs[0], self.norm)]
+        y = reference.rms_norm(inputs[0], self.norm)
+        if self.gate:
+            y = y * (reference.silu if self.gate == "SwiGLU" else reference.sigmoid)(inputs[1])
+        elif len(inputs) == 2:
+            y = y + inputs[1]
+        return [y if self.factor is None else y * self.factor]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

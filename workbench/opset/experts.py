@@ -12,8 +12,9 @@ from ..common.units import round_up
 from ..model.tensor import Tensor
 from . import reference
 from .definitions import Caches, Linear, Op
+from .operands import Norm
 
-_SMALLEST_TILE = 128  # slots, of either back end
+_SMALLEST_TILE = 64  # slots, of either back end
 
 # With an expert cache, both devices run a block's Experts and Combine, and each takes its `share` of the slots.
 CACHED, MISSED = "cached", "missed"
@@ -62,10 +63,15 @@ class Route(Op):
     bias: Tensor | None = None
     groups: int = 1
     groups_used: int = 1
+    norm: Norm | None = None  # of the activation, fused in
+
+    @property
+    def name(self) -> str:
+        return "RMSNorm+" * bool(self.norm) + "Route"
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(tensor for tensor in (self.bias, self.expert_scales) if tensor)
+        return tuple(tensor for tensor in (self.bias, self.expert_scales, self.norm and self.norm.weight) if tensor)
 
     def flops(self, tokens: int, position: int) -> int:
         return self.inputs[1].rows(tokens) * self.routing.experts * self.routing.used
@@ -82,7 +88,7 @@ class Route(Op):
         weights = np.take_along_axis(scores, best, axis=1)
         weights = weights / weights.sum(axis=1, keepdims=True) if self.normalised else weights
         weights = weights * self.scale * (self.expert_scales.dequantize()[best] if self.expert_scales else 1)
-        row = np.hstack([x, best, weights]).astype(x.dtype)
+        row = np.hstack([reference.rms_norm(x, self.norm), best, weights]).astype(x.dtype)
         return [np.pad(row, ((0, 0), (0, self.routing.row_width - row.shape[1])))]
 
 
@@ -131,12 +137,10 @@ class Experts(Linear):
         x = inputs[0] if len(inputs) == 2 else np.tile(inputs[0][:, : self.weights[0].columns], self.routing.used)
         x = x.reshape(*chosen.shape, -1, 1)
         outputs = [
-            ((p.matrix.dequantize()[chosen] @ x)[..., 0] + (p.bias.dequantize()[chosen] if p.bias else 0)).reshape(
-                len(x), -1
-            )
+            (p.matrix.dequantize()[chosen] @ x)[..., 0] + (p.bias.dequantize()[chosen] if p.bias else 0)
             for p in self.projections
         ]
-        return [reference.MAPS[self.gate][0](*outputs)] if self.gated else outputs
+        return [y.reshape(len(x), -1) for y in ([self._through_gate(outputs)] if self.gated else outputs)]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

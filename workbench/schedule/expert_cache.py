@@ -14,8 +14,7 @@ from ..opset import Combine, Experts, Map, Op, Route, Routing, Value
 from ..opset.experts import CACHED, MISSED
 from ..placement import Placement
 from ..program import Program
-
-Placed = list[tuple[Op, str]]  # ops in order, each with its device
+from .fuse import Placed
 
 _ALIGNMENT = 256
 STAGED_BLOCKS = 2  # in a prefill, one block's experts are multiplied while the next one's arrive

@@ -176,7 +176,7 @@ def build_schedule(
                 t for op in program.ops if op.weights and op.weights[0] in pool.matrices for t in op.tensors
             }
         if fused:
-            placed = fuse(placed, chosen.naive)
+            placed = fuse(placed, chosen.naive, streamed)
         if pool:
             placed = share_experts(pool, placed, is_offloaded=offload_to is not None)
         segments = cut_segments(program, placed, streamed, chosen.naive)

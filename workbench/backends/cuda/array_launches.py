@@ -5,7 +5,7 @@ from typing import Any
 from ...common.units import ceil_div
 from ..args import C
 from ..arrays import A
-from .launches import Chip, Launch
+from .grids import Chip, Launch
 from .sources import ARRAY_PRODUCTS, ARRAYS, MAX_BLOCK_THREADS, WARP, KernelSpec
 
 _THREADS, _HELD, _TILE = ARRAYS.THREADS, ARRAYS.HELD, ARRAY_PRODUCTS.TILE

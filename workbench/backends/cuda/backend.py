@@ -23,7 +23,7 @@ from . import sources
 from .array_launches import plan_array_launches
 from .driver import driver_call, driver_version, import_cupy, register_pages
 from .exchange_launches import plan_exchange_launches
-from .launches import Chip
+from .grids import Chip
 from .layout import PIECE_BYTES, Piece
 from .nvml import Nvml
 from .queue import CudaQueue

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import DeviceUnavailableError, OutOfMemoryError
 from ..native import NativeCall
-from .launches import Launch
+from .grids import Launch
 
 _PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
 _PORTABLE, _MAPPED, _READ_ONLY = 1, 2, 8  # flags of cuMemHostRegister

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...common.c_header import CDefinitions
-from .launches import Chip, Launch
+from .grids import Chip, Launch
 from .sources import KERNELS, MAX_BLOCK_THREADS, KernelSpec
 
 _FETCH_THREADS: int = CDefinitions(KERNELS / "exchange.cuh").FETCH_THREADS

@@ -18,7 +18,8 @@ from ..base import STAMP_CAPACITY, Call, Compound, Copy, Fetch, Queue, WeightCop
 from ..native import NativeCall, sequence
 from . import sources
 from .driver import bind_current_context, bind_launch, driver_call
-from .launches import Launch, plan_launches
+from .grids import Launch
+from .launches import plan_launches
 from .sources import FRAME
 from .uploader import Uploader
 from .weights import streamed_pieces

@@ -14,12 +14,13 @@ FRAME = CDefinitions(KERNELS / "frame.h")
 OPTIONS = ("-std=c++17", "-default-device")
 
 # The constants of each kernel, which launches must agree with.
-COMMON, MATVEC, MATMUL, RECURRENT, INDEXER, ARRAYS, ARRAY_PRODUCTS = (
+COMMON, MATVEC, MATMUL, ROUTER, EXPERTS, RECURRENT, INDEXER, ARRAYS, ARRAY_PRODUCTS = (
     CDefinitions(KERNELS / f"{name}.cuh")
-    for name in ("common", "matvec", "matmul", "recurrent", "indexer", "arrays", "array_products")
+    for name in ("common", "matvec", "matmul", "router", "experts", "recurrent", "indexer", "arrays", "array_products")
 )
 WARP: int = COMMON.WARP
 MAX_BLOCK_THREADS = 1024
+_BULKY_FORMATS = {"Q3_K", "Q5_K", "Q6_K"}
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,12 @@ class KernelSpec:
     function: str
     args: str
     threads: int = MAX_BLOCK_THREADS
+    blocks: int = 1  # for which an SM's registers must suffice
 
     @property
     def entry(self) -> str:
         return (
-            f'extern "C" __global__ void __launch_bounds__({self.threads}, 1)\n'
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.blocks})\n'
             f"{self.name}(const {self.args} args, const Frame frame) {{ {self.function}(args, frame); }}\n"
         )
 
@@ -49,7 +51,7 @@ STAMP = _plain("control.cuh", "stamp", "BeginArgs")
 EXPORT_STAMPS = _plain("control.cuh", "export_stamps", "ExportArgs")
 EXPORT_CLOCK = _plain("control.cuh", "export_clock", "ExportArgs")
 TO_HALVES = _plain("matmul.cuh", "to_halves", "LinearArgs")
-GROUP_SLOTS = _plain("experts.cuh", "group_slots", "LinearArgs")
+ROUTER_TOKENS = KernelSpec("wb_router_tokens", "router.cuh", "router_tokens", "LinearArgs", ROUTER.ROUTER_THREADS, 2)
 
 CacheRows = tuple[int, int]  # their size and their CacheType
 _CACHE_TYPES = C.enums["CacheType"]
@@ -67,12 +69,30 @@ def gather(dtype: str) -> KernelSpec:
     return KernelSpec(f"wb_gather_{dtype}", "rows.cuh", f"gather<{dtype}>", "GatherArgs", 256)
 
 
-def linear(kind: str, formats: tuple[str, ...], gated: bool) -> KernelSpec:
-    """`kind` is matvec or matmul."""
-    name = "_".join(("wb", kind, *["gated"] * gated, *formats))
-    function = f"{kind}<{str(gated).lower()}, {', '.join(formats)}>"
-    threads = MATVEC.MATVEC_THREADS if kind == "matvec" else MATMUL.MATMUL_THREADS
-    return KernelSpec(name, f"{kind}.cuh", function, "LinearArgs", threads)
+def _linear(kind: str, formats: tuple[str, ...], gated: bool, size: int, threads: int, blocks: int = 1) -> KernelSpec:
+    name = "_".join(("wb", kind, *["gated"] * gated, *formats, f"x{size}"))
+    function = f"{kind}<{str(gated).lower()}, {size}, {', '.join(formats)}>"
+    return KernelSpec(name, f"{kind}.cuh", function, "LinearArgs", threads, blocks)
+
+
+def matvec(formats: tuple[str, ...], gated: bool, lanes: int = WARP) -> KernelSpec:
+    """So many `lanes` share a pair of rows."""
+    threads = MATVEC.MATVEC_THREADS if _BULKY_FORMATS.isdisjoint(formats) else MATVEC.BULKY_THREADS
+    return _linear("matvec", tuple(sorted(set(formats))), gated, lanes, threads)
+
+
+def matmul(formats: tuple[str, ...], gated: bool, tokens: int = MATMUL.MANY_TOKENS, blocks: int = 1) -> KernelSpec:
+    """A block takes so many `tokens`, and so many `blocks` share an SM."""
+    return _linear("matmul", formats, gated, tokens, MATMUL.MATMUL_THREADS, blocks)
+
+
+def router_token(loads: int) -> KernelSpec:
+    name = f"wb_router_token_{loads}"
+    return KernelSpec(name, "router.cuh", f"router_token<{loads}>", "LinearArgs", ROUTER.ROUTER_THREADS)
+
+
+def group_slots(tokens: int) -> KernelSpec:
+    return KernelSpec(f"wb_group_slots_{tokens}", "experts.cuh", f"group_slots<{tokens}>", "LinearArgs")
 
 
 def _cache_rows(rows: CacheRows, stride: int) -> str:
@@ -97,19 +117,17 @@ def attention(
     sides = keys, values
     parameters = [_cache_rows(side, keys[0] if latent else side[0]) for side in sides]
     name = "_".join(["wb_attention", stage, *map(_cache_name, sides), *["latent"] * latent])
-    warps = 8 if stage == "prepare" else 4
+    warps = 4 if stage == "prefill" else 8
     if stage == "prefill":
         parameters.append(str(rows // 8))
     if stage == "decode":
-        warps = min(8, 8192 // (rows * values[0]))  # their partial results must fit in 48 KiB
-        parameters += [str(rows), str(warps)]
+        parameters.append(str(rows))
         name += f"_x{rows}"
     if stage != "prepare":
         parameters.append(str(sparse).lower())
         name += "_sparse" * sparse
-    return KernelSpec(
-        name, "attention.cuh", f"attention_{stage}<{', '.join(parameters)}>", "AttentionArgs", WARP * warps
-    )
+    header = "attention_decode.cuh" if stage == "decode" else "attention.cuh"
+    return KernelSpec(name, header, f"attention_{stage}<{', '.join(parameters)}>", "AttentionArgs", WARP * warps)
 
 
 def source(*specs: KernelSpec) -> str:

@@ -31,6 +31,10 @@ static void route_token(const RouteArgs *a, int token) {
     float scores[MAX_EXPERTS + LANES], choice_scores[MAX_EXPERTS], top = -INFINITY, total = 0;
     float *out = a->out + (size_t)token * a->stride, *ids = out + a->width, *weights = ids + a->used;
     memcpy(out, a->x + (size_t)token * a->width, a->width * sizeof(float));
+    if (a->norm) {
+        float factor = inverse_rms(out, a->width, a->epsilon);
+        for (int i = 0; i < a->width; i++) out[i] = out[i] * factor * a->norm[i];
+    }
     memset(ids, 0, (a->stride - a->width) * sizeof(float));
     for (int e = 0; e < a->experts; e++) top = fmaxf(top, choice_scores[e] = fmaxf(a->logits[(size_t)token * a->experts + e], -1e30f));
     for (int e = 0; e < a->experts; e += LANES) {

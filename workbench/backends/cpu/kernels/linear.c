@@ -86,10 +86,11 @@ static SlotGroup slot_group(const LinearArgs *a, int index) {
 }
 
 /* The matrix as its tiles see it: where each expert is a tensor of its own, just that expert's. */
-static Matrix matrix_of(const Routing *r, Matrix m, int expert) {
+static Matrix matrix_of(const LinearArgs *a, Matrix m, int expert) {
+    const Routing *r = &a->routing;
     if (!r->home_bytes) return m;
     m.data = (const char *)m.data + (size_t)r->homes[expert] * r->home_bytes;
-    if (m.bias) m.bias += (size_t)expert * m.rows;
+    if (m.bias) m.bias += FIRST_ROW(a, (size_t)m.rows, expert, 0);
     return m;
 }
 
@@ -97,13 +98,14 @@ static Matrix matrix_of(const Routing *r, Matrix m, int expert) {
 static void run_tile(Worker *w, const LinearArgs *a, int index, int step, SlotGroup group, const int *slots, const void *const *inputs) {
     const Matrix *m = a->matrices;
     for (; index >= ceil_div(m->rows, step); m++) index -= ceil_div(m->rows, step);
-    Matrix first = matrix_of(&a->routing, *m, group.expert), second;
-    size_t first_row = (a->routing.home_bytes ? 0 : (size_t)group.expert * m->rows) + index * step;
+    Matrix first = matrix_of(a, *m, group.expert), second;
+    size_t first_row = FIRST_ROW(a, (size_t)m->rows, a->routing.home_bytes ? 0 : group.expert, 0) + index * step;
     Tile tile = {&first, first_row, min_int(step, m->rows - index * step), a->columns, inputs, group.count, w->scratch};
     Tile up = tile;
     multiply(w, &tile);
     if (a->gated) {
-        second = matrix_of(&a->routing, m[1], group.expert);
+        second = matrix_of(a, m[1], group.expert);
+        up.first_row += FIRST_ROW(a, m->rows, 0, 1);
         up.matrix = &second;
         up.out += TILE_TOKENS * TILE_ROWS;
         multiply(w, &up);
@@ -129,7 +131,8 @@ static size_t quantised_row_bytes(int format, int columns) {
 /* A tile prefetches only what lies PREFETCH_BYTES ahead. These arrive while its input is being quantised. */
 static void request_first_rows(const LinearArgs *a, int expert, int row) {
     for (const Matrix *m = a->matrices; m < a->matrices + 1 + !!a->gated && !a->routing.home_bytes && row < m->rows; m++) {
-        const char *start = (const char *)m->data + ((size_t)expert * m->rows + row) * quantised_row_bytes(m->format, a->columns);
+        size_t first = FIRST_ROW(a, (size_t)m->rows, expert, m > a->matrices) + row;
+        const char *start = (const char *)m->data + first * quantised_row_bytes(m->format, a->columns);
         prefetch_ahead(start - PREFETCH_BYTES, PREFETCH_BYTES / 2);
     }
 }

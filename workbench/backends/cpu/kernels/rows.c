@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "formats.h"
+#include "functions.h"
 #include "indices.h"
 #include "pool.h"
 
@@ -58,6 +59,15 @@ static void norm_row(const RowArgs *a, size_t row) {
     const float *x = a->x + row * a->size, *weight = a->weight + row % a->groups * a->size;
     float scale = inverse_rms(x, a->size, a->epsilon), *out = a->out + row * a->size;
     for (int i = 0; i < a->size; i++) out[i] = x[i] * scale * weight[i];
+    for (int i = 0, left = a->size; left > 0 && (a->gate || a->residual || a->factor != 1); i += LANES, left -= LANES) {
+        vf y = load_floats(out + i, left);
+        if (a->gate) {
+            vf gate = load_floats(a->gate + row * a->size + i, left);
+            y *= a->sigmoid ? logistic(gate) : silu(gate);
+        }
+        if (a->residual) y += load_floats(a->residual + row * a->size + i, left);
+        store_floats(out + i, y * a->factor, left);
+    }
 }
 
 void rms_norm(Worker *w, const RowArgs *a) {

@@ -101,10 +101,11 @@ template <class Keys, class Values, int HALVES, bool SPARSE> struct Running {
 
     DEVICE float row_total(int half) const { return reduce_lanes<Sum, 4>(total[half]); }
 
-    template <class Emit> DEVICE void for_sums(int half, Emit emit) const {
+    // For the dimensions in [first, end), which are multiples of 64.
+    template <class Emit> DEVICE void for_sums(int half, int first, int end, Emit emit) const {
         UNROLL for (int c = 0; c < VALUE_LOADS; c++) UNROLL for (int i = 0; i < 16; i++) {
             int dimension = 64 * c + lane_id() % 4 * 16 + i;
-            if (dimension < VALUE) emit(dimension, sums[c][i % 8][2 * half + i / 8]);
+            if (64 * c >= first && 64 * c < end && dimension < VALUE) emit(dimension, sums[c][i % 8][2 * half + i / 8]);
         }
     }
 };
@@ -167,108 +168,7 @@ template <class Keys, class Values, int HALVES, bool SPARSE> DEVICE void attenti
             running.add_tile(a, Keys(a.keys, slot), Values(a.values, slot), start, oldest, last);
         UNROLL for (int h = 0; h < HALVES; h++) {
             float inverse = 1 / (running.row_total(h) + sink_weight(a, heads[h] % a.heads, running.top[h])), *out = a.out + heads[h] * VALUE;
-            if (first + 8 * h + lane_id() / 4 < rows) running.for_sums(h, [&](int i, float sum) { out[i] = sum * inverse; });
+            if (first + 8 * h + lane_id() / 4 < rows) running.for_sums(h, 0, MAX_HEAD_SIZE, [&](int i, float sum) { out[i] = sum * inverse; });
         }
-    }
-}
-
-// ---- One token: one launch ----
-
-// Partial results are [VALUE] sums, then their top and their total.
-struct Merged {
-    float top = -1e30f, total = 0, sum = 0;
-
-    DEVICE void add(float part_sum, float part_top, float part_total) {
-        float best = fmaxf(top, part_top), old = exp2f(top - best), fresh = exp2f(part_top - best);
-        top = best, total = total * old + part_total * fresh, sum = sum * old + part_sum * fresh;
-    }
-};
-
-// The grid is (piece of the context, KV head, ROWS of its query heads). Warps interleave over the block's
-// piece and merge through shared memory; the last block to finish merges the pieces.
-template <class Keys, class Values, int ROWS, int WARPS, bool SPARSE>
-DEVICE void attention_decode(const AttentionArgs &a, const Frame &frame) {
-    constexpr int KEY = Keys::SIZE, VALUE = Values::SIZE;
-    constexpr int ROUND = WARPS * POSITIONS;  // a tile for each warp; up to two, merging blocks costs more than it saves
-    __shared__ float spare[2][SPARE_FLOATS<Keys, Values>];
-    __shared__ __align__(16) u16 queries[ROWS][ceil_div(KEY, 8) * 8];
-    __shared__ float parts[WARPS][ROWS][VALUE + 3];  // the odd length spreads the rows over the banks
-    __shared__ bool is_last;
-
-    // The position was set before the graph began, so it may be read ahead of the predecessor's end.
-    int position = *(volatile int *)&control_of(frame)->position, group = a.heads / a.kv_heads;
-    Selected selected = SPARSE ? selected_by(&a, 0, position) : Selected{};
-    int newest = SPARSE ? selected.count - 1 : position, oldest = oldest_seen(a, position), origin = oldest / POSITIONS * POSITIONS;
-    int seen = newest + 1 - origin, length = max(seen > 2 * ROUND ? ROUND : seen, ceil_div(seen, gridDim.x * POSITIONS) * POSITIONS);
-    int pieces = (newest - origin) / length + 1, first = origin + blockIdx.x * length, last = min(first + length - 1, newest);
-    int rows = min(ROWS, group - (int)blockIdx.z * ROWS), head = blockIdx.y * group + blockIdx.z * ROWS;
-    Keys keys(a.keys, (u64)blockIdx.y * a.capacity);
-    Values values(a.values, (u64)blockIdx.y * a.capacity);
-    if (!SPARSE && threadIdx.x == 0 && first < last) {
-        int slot = slot_of(a, first), count = min(min(last - first, 2 * ROUND), a.capacity - slot);
-        keys.request(slot, count);
-        if (a.values.data != a.keys.data) values.request(slot, count);
-    }
-    if (threadIdx.x == WARP && blockIdx.x == 0) request_head(a.q_head, KEY), request_head(a.k_head, KEY);
-    Span span(frame);
-    if (first > last) return;
-
-    for (int job = warp_id(); job < rows + (last == newest ? 2 * a.new_tokens : 0); job += WARPS) {
-        if (job >= rows) store_in_cache<Keys, Values>(a, job == rows, 0, blockIdx.y, position, spare[job - rows]);
-        else prepare_head(a.q_head, position, a.q + (head + job) * KEY, KEY, [&](int i, float x) { queries[job][i] = saturate_to_half(x); });
-    }
-    __syncthreads();
-
-    Running<Keys, Values, 1, SPARSE> running;
-    running.selected = selected;
-    int row = lane_id() / 4;
-    running.set_row(0, queries[min(row, rows - 1)], newest + 1);
-    for (int start = first + warp_id() * POSITIONS; start <= last; start += ROUND)
-        running.add_tile(a, keys, values, start, oldest, last);
-    float total = running.row_total(0);
-    if (row < rows) {
-        float *part = parts[warp_id()][row];
-        running.for_sums(0, [&](int i, float sum) { part[i] = sum; });
-        if (lane_id() % 4 == 0) part[VALUE] = running.top[0], part[VALUE + 1] = total;
-    }
-    __syncthreads();
-
-    auto partial = [&](int row, int piece) { return a.workspace + ((head + row) * pieces + piece) * (VALUE + 2); };
-    for (int at = threadIdx.x; at < rows * VALUE; at += WARPS * WARP) {
-        int r = at / VALUE, i = at % VALUE;
-        Merged merged;
-        UNROLL for (int w = 0; w < WARPS; w++) merged.add(parts[w][r][i], parts[w][r][VALUE], parts[w][r][VALUE + 1]);
-        if (pieces == 1) {
-            a.out[head * VALUE + at] = merged.sum / (merged.total + sink_weight(a, head + r, merged.top));
-            continue;
-        }
-        float *out = partial(r, blockIdx.x);
-        out[i] = merged.sum;
-        if (i == 0) out[VALUE] = merged.top, out[VALUE + 1] = merged.total;
-    }
-    if (pieces == 1) return;
-
-    __threadfence();
-    __syncthreads();
-    if (threadIdx.x == 0)  // the counter wraps to zero for the next launch
-        is_last = atomicInc((u32 *)control_of(frame)->arrivals + blockIdx.y * gridDim.z + blockIdx.z, pieces - 1) == pieces - 1;
-    __syncthreads();
-    if (!is_last) return;
-    __threadfence();
-    // Two numbers a thread, with many pieces in flight: this waits for memory, and every other block has ended.
-    constexpr int HALF = ceil_div(VALUE, 2), AT_ONCE = 16;
-    for (int at = threadIdx.x; at < rows * HALF; at += WARPS * WARP) {
-        int r = at / HALF, i[2] = {at % HALF, min(at % HALF + HALF, VALUE - 1)};
-        Merged merged[2];
-        for (int base = 0; base < pieces; base += AT_ONCE) {
-            float loaded[AT_ONCE][4];
-            UNROLL for (int n = 0; n < AT_ONCE; n++)
-                UNROLL for (int j = 0; j < 4; j++) loaded[n][j] = __ldcg(partial(r, min(base + n, pieces - 1)) + (j < 2 ? i[j % 2] : VALUE + j - 2));
-            UNROLL for (int n = 0; n < AT_ONCE; n++)
-                UNROLL for (int j = 0; j < 2; j++) if (base + n < pieces) merged[j].add(loaded[n][j], loaded[n][2], loaded[n][3]);
-        }
-        float inverse = 1 / (merged[0].total + sink_weight(a, head + r, merged[0].top));
-        a.out[(head + r) * VALUE + i[0]] = merged[0].sum * inverse;
-        if (i[0] + HALF < VALUE) a.out[(head + r) * VALUE + i[1]] = merged[1].sum * inverse;
     }
 }

@@ -68,13 +68,18 @@ template <int ROW_SIZE, CacheType TYPE, int STRIDE> struct CacheRows {
 
     // By one warp, which has SIZE floats of shared memory in `spare` if the cache is quantised.
     DEVICE void store(u64 slot, int position, const HeadArgs &head, const float *x, float *spare) const {
+        store(slot, spare, [&](auto emit) { prepare_head(head, position, x, SIZE, emit); });
+    }
+
+    // The same, for a row that `make(emit)` gives as `emit(index, value)`.
+    template <class Make> DEVICE void store(u64 slot, float *spare, Make make) const {
         u8 *row = data + slot * ROW_BYTES;
         if constexpr (!SCALED) {
-            prepare_head(head, position, x, SIZE, [&](int i, float value) {
+            make([&](int i, float value) {
                 ((u16 *)row)[i] = TYPE == CACHE_F16 ? saturate_to_half(value) : round_to_brain_float(value);
             });
         } else {
-            prepare_head(head, position, x, SIZE, [&](int i, float value) { spare[i] = value; });
+            make([&](int i, float value) { spare[i] = value; });
             __syncwarp();
             UNROLL for (int group = 0; group < SIZE / 32; group++) {
                 // The number of the largest size becomes 127 or -127 in q8_0, and -8 in q4_0.

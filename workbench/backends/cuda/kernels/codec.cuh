@@ -33,10 +33,12 @@ template <class F> DEVICE Row row_of(const void *data, int rows, int columns, in
 
 DEVICE int home_of(const Routing &r, int expert) { return r.homes ? r.homes[expert] : expert; }
 
-// A row of the expert at `home`, in a stack of experts or in a cache's pool.
-template <class F> DEVICE Row expert_row(const Matrix &m, const Routing &r, int columns, int home, int row) {
-    int stacked = r.home_bytes ? 1 : r.experts, first = r.home_bytes ? 0 : home * m.rows;
-    return row_of<F>((const u8 *)m.data + (u64)home * r.home_bytes, stacked * m.rows, columns, first + row);
+// A row of the expert at `home`, in a stack of experts or in a cache's pool. With `is_up`, it is up's row beside the gate `m`.
+template <class F> DEVICE Row expert_row(const LinearArgs &a, const Matrix &m, bool is_up, int home, int row) {
+    const Routing &r = a.routing;
+    const u8 *data = (const u8 *)(is_up ? a.matrices[1].data : m.data) + (u64)home * r.home_bytes;
+    int stored = FIRST_ROW(&a, m.rows, r.home_bytes ? 1 : r.experts, 0);
+    return row_of<F>(data, stored, a.columns, FIRST_ROW(&a, m.rows, r.home_bytes ? 0 : home, is_up) + row);
 }
 
 DEVICE uint4 load16(const u8 *p) { return __ldg((const uint4 *)p); }

@@ -37,9 +37,9 @@ DEVICE u64 clock_ns() {
 DEVICE Control *control_of(const Frame &frame) { return (Control *)frame.control; }
 DEVICE u64 *stamps_of(const Frame &frame) { return (u64 *)(control_of(frame) + 1); }
 
-// Every kernel holds one Span while it works. From sm_90 a kernel in a graph may be launched while its
-// predecessor still runs; the constructor waits for that to finish, so nothing the predecessor writes
-// may be touched earlier. An op's time runs from that moment to the end of its last block.
+// Every kernel holds one Span while it works. From sm_90 the kernels of a graph start as soon as an SM has room, several
+// ahead of the one that runs, and load their weights. The constructor waits for the predecessor to finish, so nothing
+// that the graph writes may be touched earlier. An op's time runs from that moment to the end of its last block.
 struct Span {
     const Frame &frame;
     int first_stamp = 0;
@@ -47,8 +47,8 @@ struct Span {
     DEVICE explicit Span(const Frame &frame) : frame(frame) {
         if (frame.end_stamp >= 0 && threadIdx.x == 0) first_stamp = *(volatile int *)&control_of(frame)->first_stamp;
 #if ARCH >= 900
-        asm volatile("griddepcontrol.wait;" ::: "memory");
         asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+        asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
         restart();
     }
@@ -72,6 +72,13 @@ DEVICE void prefetch(const void *start, int bytes) {
     if (bytes >= skipped + 16)
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((const u8 *)start + skipped), "r"((bytes - skipped) & ~15));
 #endif
+}
+
+constexpr int LINE_BYTES = 128;
+
+// Asks for the line around an address to be brought into L2.
+DEVICE void prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // ---- Half precision, as bits ----

@@ -1,7 +1,10 @@
 // Routing for a mixture of experts; the products themselves are matvec and matmul. See Routing in args.h.
 #pragma once
 
-#include "matmul.cuh"
+#include "codec.cuh"
+#include "norm.cuh"
+
+constexpr int ROUTE_HELD = 12;  // numbers of the activation that a thread copies at once
 
 // The rank of `own` among `count` numbers in shared memory, padded to fours; of equals the first is better.
 DEVICE int rank_among(const float *choice_scores, int count, int own) {
@@ -28,22 +31,40 @@ DEVICE void keep_best_groups(const RouteArgs &a, float *choice_scores) {
     __syncthreads();
 }
 
-// One block of MAX_EXPERTS threads per token. An expert's rank is the number of better ones, so no thread
-// waits for another's choice.
+// By the whole block. Returns the rank of this thread's expert, or at least `used`. It is the number of better
+// ones, so no thread waits for another's choice. Only the best of each warp need to be compared with the others.
+DEVICE int rank_of_own(const RouteArgs &a, const float *choice_scores) {
+    __shared__ __align__(16) float finalists[MAX_EXPERTS];
+    int warps = ceil_div(a.experts, WARP), kept = min(ceil_div(a.used, 4) * 4, WARP);
+    int rank = warp_id() < warps ? rank_among(choice_scores + warp_id() * WARP, WARP, lane_id()) : MAX_EXPERTS;
+    if (warps == 1) return rank;
+    if (rank < kept) finalists[warp_id() * kept + rank] = choice_scores[threadIdx.x];
+    __syncthreads();
+    return rank < kept ? rank_among(finalists, warps * kept, warp_id() * kept + rank) : MAX_EXPERTS;
+}
+
+DEVICE void copy_to_routed_row(const RouteArgs &a, const Frame &frame) {
+    RowNorm<ROUTE_HELD> norm(a.norm, a.width);
+    Span span(frame);
+    float *out = a.out + (u64)blockIdx.x * a.stride;
+    norm.apply(a.x + (u64)blockIdx.x * a.width, nullptr, a.epsilon, [&](int i, float y, float) { out[i] = y; });
+    int padding = a.width + 2 * a.used + threadIdx.x;
+    if (padding < a.stride) out[padding] = 0;
+}
+
+// The grid is (token, 2): one block chooses, with a thread for each expert, and the other copies the activation.
 DEVICE void route(const RouteArgs &a, const Frame &frame) {
+    if (blockIdx.y) return copy_to_routed_row(a, frame);
     __shared__ __align__(16) float choice_scores[MAX_EXPERTS];
     __shared__ float chosen[MAX_EXPERTS];
     int own = threadIdx.x;
     int forced = own < a.forced_count ? a.forced[blockIdx.x * a.forced_count + own] : 0;  // in host memory, so asked for early
+    float bias = a.bias && own < a.experts ? a.bias[own] : 0;
+    float scale = a.scale * (a.expert_scales && own < a.experts ? a.expert_scales[own] : 1);
     Span span(frame);
     float *out = a.out + (u64)blockIdx.x * a.stride;
     // A NaN loses to everything, so the choice is valid whatever the logits are.
     float logit = own < a.experts ? fmaxf(a.logits[(u64)blockIdx.x * a.experts + own], -1e30f) : minus_infinity();
-    for (int base = own; base < a.stride; base += 2 * blockDim.x) {
-        float x[2];
-        UNROLL for (int n = 0; n < 2; n++) x[n] = base + n * blockDim.x < a.width ? a.x[(u64)blockIdx.x * a.width + base + n * blockDim.x] : 0;
-        UNROLL for (int n = 0; n < 2; n++) if (base + n * blockDim.x < a.stride) out[base + n * blockDim.x] = x[n];
-    }
     // A softmax that is normalised again needs only the chosen logits, so the block is spared two reductions.
     bool by_score = a.bias || a.groups > 1, deferred = !a.sigmoid && a.normalised && !by_score;
     float score = a.sigmoid ? logistic(logit) : logit;
@@ -51,21 +72,21 @@ DEVICE void route(const RouteArgs &a, const Frame &frame) {
         score = expf(logit - reduce_block<Max>(logit, minus_infinity()));
         score /= reduce_block<Sum>(score, 0);
     }
-    choice_scores[own] = by_score && own < a.experts ? fminf(fmaxf(score + (a.bias ? a.bias[own] : 0), -1e30f), 1e30f) : logit;
+    choice_scores[own] = by_score && own < a.experts ? fminf(fmaxf(score + bias, -1e30f), 1e30f) : logit;
     __syncthreads();
     if (a.groups > 1) keep_best_groups(a, choice_scores);
     if (a.forced) {
         if (own < a.forced_count) choice_scores[forced] = 1e36f / (own + 1);
         __syncthreads();
     }
-    int rank = own < a.experts ? rank_among(choice_scores, a.experts, own) : a.used;
+    int rank = rank_of_own(a, choice_scores);
     if (rank < a.used) chosen[rank] = score;
     __syncthreads();
+    float best = chosen[0], total = 0;
+    for (int j = lane_id(); j < a.used; j += WARP) total += deferred ? expf(chosen[j] - best) : chosen[j];
+    total = reduce_lanes<Sum>(total);
     if (rank < a.used) {
-        float total = 0;
-        for (int j = 0; j < a.used; j++) total += deferred ? expf(chosen[j] - chosen[0]) : chosen[j];
-        if (deferred) score = expf(score - chosen[0]);
-        score *= a.scale * (a.expert_scales ? a.expert_scales[own] : 1);
+        score = (deferred ? expf(score - best) : score) * scale;
         out[a.width + rank] = own;
         out[a.width + a.used + rank] = a.normalised ? score / fmaxf(total, 1e-20f) : score;
         atomicAdd(a.counts + own, 1);
@@ -74,22 +95,26 @@ DEVICE void route(const RouteArgs &a, const Frame &frame) {
 
 // One thread per number; blockIdx.y is the token.
 DEVICE void combine(const CombineArgs &a, const Frame &frame) {
+    constexpr int AT_ONCE = 8;
     Span span(frame);
     u64 token = blockIdx.y;
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < a.width) {
         float sum = a.residual ? a.residual[token * a.width + i] : 0;
-#pragma unroll 8
-        for (int j = 0; j < a.used; j++) {
-            float term = a.slots[(token * a.used + j) * a.width + i] * a.weights[token * a.stride + j];
-            sum += a.homes && a.homes[(int)a.ids[token * a.stride + j]] < 0 ? 0 : term;
+        for (int first = 0; first < a.used; first += AT_ONCE) {
+            float terms[AT_ONCE];
+            int homes[AT_ONCE] = {};
+            auto slot = [&](int n) { return min(first + n, a.used - 1); };
+            UNROLL for (int n = 0; n < AT_ONCE; n++) terms[n] = a.slots[(token * a.used + slot(n)) * a.width + i] * a.weights[token * a.stride + slot(n)];
+            if (a.homes) UNROLL for (int n = 0; n < AT_ONCE; n++) homes[n] = a.homes[(int)a.ids[token * a.stride + slot(n)]];
+            UNROLL for (int n = 0; n < AT_ONCE; n++) sum += first + n < a.used && homes[n] >= 0 ? terms[n] : 0;
         }
         a.out[token * a.width + i] = sum;
     }
 }
 
 // One block sorts the slots by expert, into groups of at most a tile.
-DEVICE void group_slots(const LinearArgs &a, const Frame &frame) {
+template <int TOKENS> DEVICE void group_slots(const LinearArgs &a, const Frame &frame) {
     __shared__ int counts[MAX_EXPERTS], next[MAX_EXPERTS];
     Span span(frame);
     const Routing *r = &a.routing;
@@ -101,8 +126,8 @@ DEVICE void group_slots(const LinearArgs &a, const Frame &frame) {
     __syncthreads();
     if (own < r->experts) {
         int first = 0, groups = 0;
-        for (int e = 0; e < own; e++) first += counts[e], groups += ceil_div(counts[e], TILE);
-        for (int done = 0; done < counts[own]; done += TILE) r->groups[1 + groups++] = {own, first + done, min(TILE, counts[own] - done)};
+        for (int e = 0; e < own; e++) first += counts[e], groups += ceil_div(counts[e], TOKENS);
+        for (int done = 0; done < counts[own]; done += TOKENS) r->groups[1 + groups++] = {own, first + done, min(TOKENS, counts[own] - done)};
         if (own == r->experts - 1) r->groups[0].count = groups;
         next[own] = first;
     }

@@ -2,7 +2,7 @@
 //
 // `to_halves` writes the activations to the workspace as f16 [tokens][columns padded to DEPTH], scaled so
 // that none overflows, then one float per token that undoes the scale and applies the norm's factor.
-// In `matmul` a block computes TILE tokens by TILE weight rows. For each DEPTH columns every thread
+// In `matmul` a block computes TOKENS tokens by TILE weight rows. For each DEPTH columns every thread
 // decodes one group into shared memory, while the loads of the next are in flight. Where gated, the rows
 // of gate and up alternate, so that a thread ends up holding both.
 #pragma once
@@ -12,6 +12,7 @@
 #include "mma.cuh"
 
 constexpr int TILE = 128, DEPTH = 64, MATMUL_THREADS = 256;
+constexpr int MANY_TOKENS = 128, FEW_TOKENS = 64;  // of a tile. With few, several blocks share an SM and hide each other's waits
 constexpr int CHUNKS = DEPTH / 8;             // of 8 halves in a tile's row
 constexpr int STAGES = ARCH >= 800 ? 2 : 1;  // older GPUs lack the shared memory for two
 
@@ -70,28 +71,29 @@ template <class F> struct StagedGroup {
     }
 };
 
-// A block's slots: TILE tokens in a row, or up to TILE slots that chose one expert.
+// A block's slots: `most` tokens in a row, or up to as many slots that chose one expert.
 struct OwnSlots : SlotGroup {
     const int *order;
     int per_input;
 
-    DEVICE explicit OwnSlots(const LinearArgs &a) : order(a.routing.ids ? a.routing.order : nullptr), per_input(a.slots / a.tokens) {
-        SlotGroup plain = {0, (int)blockIdx.x * TILE, min(TILE, a.slots - (int)blockIdx.x * TILE)}, none = {};
+    DEVICE OwnSlots(const LinearArgs &a, int most) : order(a.routing.ids ? a.routing.order : nullptr), per_input(a.slots / a.tokens) {
+        SlotGroup plain = {0, (int)blockIdx.x * most, min(most, a.slots - (int)blockIdx.x * most)}, none = {};
         *(SlotGroup *)this = !order ? plain : blockIdx.x < a.routing.groups[0].count ? a.routing.groups[1 + blockIdx.x] : none;
     }
     DEVICE int slot(int i) const { return order ? order[first + i] : first + i; }
     DEVICE int input(int i) const { return slot(i) / per_input; }
 };
 
-// A warp holds 64 tokens by 32 rows of the result, as 4 by 4 fragments.
-struct WarpTile {
-    int token = warp_id() / 4 * 64, row = warp_id() % 4 * 32;
-    float sums[4][4][4] = {};
+// A warp holds half the tokens by 32 rows of the result, as HEIGHT by 4 fragments.
+template <int TOKENS> struct WarpTile {
+    static constexpr int HEIGHT = TOKENS / 32;
+    int token = warp_id() / 4 * (TOKENS / 2), row = warp_id() % 4 * 32;
+    float sums[HEIGHT][4][4] = {};
 
     template <int FRAGMENTS> DEVICE void multiply(const uint4 *inputs, const uint4 *weights) {
         int lane = lane_id();
         UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
-            u32 x[4][4], w[2][4];
+            u32 x[FRAGMENTS][4], w[2][4];
             UNROLL for (int n = 0; n < 2; n++)
                 load_fragments(w[n], weights, chunk_at(row + 16 * n + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
             UNROLL for (int m = 0; m < FRAGMENTS; m++) load_fragments(x[m], inputs, chunk_at(token + 16 * m + lane % 16, chunk + lane / 16));
@@ -101,7 +103,7 @@ struct WarpTile {
     }
 
     template <bool GATED> DEVICE void write(const LinearArgs &a, const OwnSlots &slots, const Matrix &first, const Matrix &second, int first_row) const {
-        UNROLL for (int i = 0; i < 8; i++) {
+        UNROLL for (int i = 0; i < 2 * HEIGHT; i++) {
             int index = token + 8 * i + lane_id() / 4;
             if (index >= slots.count) continue;
             int own_token = slots.slot(index);
@@ -112,8 +114,8 @@ struct WarpTile {
                 UNROLL for (int j = 0; j < (GATED ? 1 : 2); j++) {
                     if (own + j >= first.rows) continue;
                     u64 at = (u64)own_token * first.rows + own + j;
-                    if (first.bias) y[j] += first.bias[slots.expert * first.rows + own + j];
-                    if (GATED) y[j] = apply_gate(a.gated, y[j], y[1] + (second.bias ? second.bias[slots.expert * first.rows + own] : 0));
+                    if (first.bias) y[j] += first.bias[FIRST_ROW(&a, first.rows, slots.expert, 0) + own + j];
+                    if (GATED) y[j] = apply_gate(a.gated, y[j], y[1] + (second.bias ? second.bias[FIRST_ROW(&a, first.rows, slots.expert, 1) + own] : 0));
                     first.out[at] = a.residual ? y[j] + a.residual[at] : y[j];
                 }
             }
@@ -121,15 +123,15 @@ struct WarpTile {
     }
 };
 
-template <class F, bool GATED> DEVICE void multiply_tile(const LinearArgs &a, const Matrix &first, const Matrix &second, int first_row) {
-    extern __shared__ uint4 shared[];  // [STAGES][inputs, weights][TILE * CHUNKS]
-    constexpr int OWN_CHUNKS = TILE * CHUNKS / MATMUL_THREADS, TOKENS_AT_ONCE = MATMUL_THREADS / CHUNKS;
-    OwnSlots slots(a);
+template <class F, bool GATED, int TOKENS> DEVICE void multiply_tile(const LinearArgs &a, const Matrix &first, const Matrix &second, int first_row) {
+    extern __shared__ uint4 shared[];  // [STAGES][TOKENS inputs, then TILE weight rows][CHUNKS]
+    constexpr int OWN_CHUNKS = TOKENS * CHUNKS / MATMUL_THREADS, TOKENS_AT_ONCE = MATMUL_THREADS / CHUNKS;
+    OwnSlots slots(a, TOKENS);
     if (slots.count == 0) return;
     // Rows and tokens past the end repeat the last one; their results are not written.
     u32 slot = threadIdx.x / 2, half = threadIdx.x % 2;
     int source = min(first_row + (int)(GATED ? slot / 2 : slot), first.rows - 1);
-    Row row = expert_row<F>(GATED && slot % 2 ? second : first, a.routing, a.columns, home_of(a.routing, slots.expert), source);
+    Row row = expert_row<F>(a, first, GATED && slot % 2, home_of(a.routing, slots.expert), source);
     const uint4 *tokens[OWN_CHUNKS];
     UNROLL for (int i = 0; i < OWN_CHUNKS; i++) {
         int token = slots.input(min((int)(i * TOKENS_AT_ONCE + threadIdx.x / CHUNKS), slots.count - 1));
@@ -138,7 +140,7 @@ template <class F, bool GATED> DEVICE void multiply_tile(const LinearArgs &a, co
 
     StagedGroup<F> group;
     uint4 inputs[OWN_CHUNKS];
-    auto stage = [&](u32 step) { return shared + step % STAGES * 2 * TILE * CHUNKS; };
+    auto stage = [&](u32 step) { return shared + step % STAGES * (TOKENS + TILE) * CHUNKS; };
     auto load = [&](u32 step) {
         __builtin_assume((int)(2 * step + half) >= 0);
         group.load(row, 2 * step + half, a.columns);
@@ -146,12 +148,12 @@ template <class F, bool GATED> DEVICE void multiply_tile(const LinearArgs &a, co
     };
     auto store = [&](u32 step) {
         __builtin_assume((int)(2 * step + half) >= 0);
-        group.store(stage(step) + TILE * CHUNKS, slot, 2 * step + half);
+        group.store(stage(step) + TOKENS * CHUNKS, slot, 2 * step + half);
         UNROLL for (int i = 0; i < OWN_CHUNKS; i++) if (i * TOKENS_AT_ONCE < slots.count)
             stage(step)[chunk_at(i * TOKENS_AT_ONCE + threadIdx.x / CHUNKS, threadIdx.x % CHUNKS)] = inputs[i];
     };
 
-    WarpTile tile;
+    WarpTile<TOKENS> tile;
     u32 steps = ceil_div(a.columns, DEPTH);
     load(0);
     for (u32 step = 0; step < steps; step++) {
@@ -159,22 +161,23 @@ template <class F, bool GATED> DEVICE void multiply_tile(const LinearArgs &a, co
         if (step + 1 < steps) load(step + 1);
         __syncthreads();
         // An expert seldom gets a whole tile of slots.
-        if (tile.token + 32 < slots.count) tile.multiply<4>(stage(step), stage(step) + TILE * CHUNKS);
-        else if (tile.token < slots.count) tile.multiply<2>(stage(step), stage(step) + TILE * CHUNKS);
+        const uint4 *weights = stage(step) + TOKENS * CHUNKS;
+        if (tile.token + TOKENS / 4 < slots.count) tile.template multiply<TOKENS / 32>(stage(step), weights);
+        else if (tile.token < slots.count) tile.template multiply<TOKENS / 64>(stage(step), weights);
         if (STAGES == 1) __syncthreads();
     }
-    tile.write<GATED>(a, slots, first, second, first_row);
+    tile.template write<GATED>(a, slots, first, second, first_row);
 }
 
 // Row tiles (blockIdx.y) are numbered through all matrices.
-template <bool GATED, int INDEX, Format FIRST, Format... REST> DEVICE void find_tile(const LinearArgs &a, int tile) {
+template <bool GATED, int TOKENS, int INDEX, Format FIRST, Format... REST> DEVICE void find_tile(const LinearArgs &a, int tile) {
     constexpr int ROWS = GATED ? TILE / 2 : TILE;
     int tiles = ceil_div(a.matrices[INDEX].rows, ROWS);
-    if (tile < tiles) multiply_tile<Codec<FIRST>, GATED>(a, a.matrices[INDEX], a.matrices[INDEX + GATED], tile * ROWS);
-    else if constexpr (!GATED && sizeof...(REST) > 0) find_tile<GATED, INDEX + 1, REST...>(a, tile - tiles);
+    if (tile < tiles) multiply_tile<Codec<FIRST>, GATED, TOKENS>(a, a.matrices[INDEX], a.matrices[INDEX + GATED], tile * ROWS);
+    else if constexpr (!GATED && sizeof...(REST) > 0) find_tile<GATED, TOKENS, INDEX + 1, REST...>(a, tile - tiles);
 }
 
-template <bool GATED, Format... FORMATS> DEVICE void matmul(const LinearArgs &a, const Frame &frame) {
+template <bool GATED, int TOKENS, Format... FORMATS> DEVICE void matmul(const LinearArgs &a, const Frame &frame) {
     Span span(frame);
-    find_tile<GATED, 0, FORMATS...>(a, blockIdx.y);
+    find_tile<GATED, TOKENS, 0, FORMATS...>(a, blockIdx.y);
 }

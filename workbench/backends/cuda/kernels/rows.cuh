@@ -1,4 +1,4 @@
-// Kernels that pass once over their data: gather, RMS norm and RoPE.
+// Kernels that pass once over their data: gather and RoPE.
 #pragma once
 
 #include "formats.cuh"
@@ -19,25 +19,6 @@ template <Format FORMAT> DEVICE void gather(const GatherArgs &a, const Frame &fr
             UNROLL for (int i = 0; i < GROUP; i++) out[group * GROUP + i] = weights[i];
         }
     }
-}
-
-// One block per row.
-DEVICE void rms_norm(const RowArgs &a, const Frame &frame) {
-    constexpr int HELD = 4;  // numbers of a thread that stay in registers, so that it waits for memory only once
-    const float *x = a.x + (u64)blockIdx.x * a.size, *weight = a.weight + blockIdx.x % a.groups * a.size;
-    float held[HELD], weights[HELD];
-    if (threadIdx.x == 0) prefetch(weight, a.size * sizeof(float));
-    Span span(frame);
-    float squares = 0, *out = a.out + (u64)blockIdx.x * a.size;
-    UNROLL for (int n = 0; n < HELD; n++) {
-        int i = threadIdx.x + n * blockDim.x;
-        held[n] = i < a.size ? x[i] : 0, weights[n] = i < a.size ? weight[i] : 0;
-    }
-    UNROLL for (int n = 0; n < HELD; n++) squares += held[n] * held[n];
-    for (int i = threadIdx.x + HELD * blockDim.x; i < a.size; i += blockDim.x) squares += x[i] * x[i];
-    float factor = inverse_rms(reduce_block<Sum>(squares, 0), a.size, a.epsilon);
-    UNROLL for (int n = 0; n < HELD; n++) if (threadIdx.x + n * blockDim.x < a.size) out[threadIdx.x + n * blockDim.x] = held[n] * factor * weights[n];
-    for (int i = threadIdx.x + HELD * blockDim.x; i < a.size; i += blockDim.x) out[i] = x[i] * factor * weight[i];
 }
 
 // One warp per head.
