@@ -150,6 +150,7 @@ def test_with_a_gpu_a_notebook_measures_and_needs_no_jupyter(path, card, request
     monkeypatch.chdir(tmp_path / "notebooks")
     if card == "stand-in":
         monkeypatch.setenv("WORKBENCH_NSYS", "absent")  # the traced process would have no stand-in
+    plt.close("all")  # those of earlier tests
     names = {}
     for cell in code_cells(path, f"{OWN_MODEL}:Q4_K_M:skewed"):
         exec(cell, names)

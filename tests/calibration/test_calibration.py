@@ -10,8 +10,9 @@ from typer.testing import CliRunner
 
 import workbench as wb
 from workbench.calibration import local, probes
+from workbench.calibration.factors import fit_factors
 from workbench.calibration.fitting import fit_kind
-from workbench.calibration.llama_cpp import fit_factors
+from workbench.calibration.llama_cpp import FACTORS
 from workbench.cli import app
 from workbench.common.units import MIB
 from workbench.hardware.demands import Demand
@@ -46,7 +47,7 @@ def test_llama_cpps_efficiencies_are_recovered_from_whole_passes():
     observations = [
         Observation.of(work, sum(demand.us(truth[demand.name]) for demand in work), 0.01) for work in passes
     ]
-    for name, fitted in fit_factors(usual, observations).items():
+    for name, fitted in fit_factors(usual, observations, FACTORS).items():
         assert vars(fitted) == pytest.approx(vars(truth[name]), rel=0.05), name
 
 

@@ -1,4 +1,4 @@
-"""Fits our engine's efficiencies to the probes' timed ops, crossings and streams."""
+"""Fits our engine's efficiencies to the probes' timed ops, crossings and streams, and then to their whole tokens."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,14 +7,24 @@ import numpy as np
 
 from ..common.device_names import CPU
 from ..hardware import Machine
-from ..hardware.costs import CostModel, side_of
+from ..hardware.costs import Chunk, CostModel, side_of
 from ..hardware.defaults import WORKBENCH_EFFICIENCIES
 from ..hardware.demands import efficiency_for
 from ..hardware.facts import HOST_PASS, Efficiency, is_relative_to_our_rate, kinds_of_work
 from ..hardware.least_squares import Observation, ObservedWork, Prior
 from ..opset import Embed
 from . import probes
+from .factors import GPU_DEVIATION, HOST_DEVIATION, Factor, fit_factors
 from .probes import Sample
+
+# Timers lengthen the ops that they time, and an op's fixed cost differs when the devices take turns.
+_CORRECTIONS = {
+    "GPU launches": Factor("gpu (.*matvec|attention|recurrent|other)", ("launch_us",), 0.1),
+    "CPU launches": Factor("cpu (.*matvec|attention|recurrent|other)", ("launch_us",), 0.3),
+    "CPU products": Factor("cpu matvec", ("bandwidth", "compute"), 0.05),
+    "CPU experts": Factor("cpu experts matvec", ("bandwidth", "compute"), 0.05),
+    "crossing": Factor("link copy", ("launch_us",), 0.3),
+}
 
 
 def fit_efficiencies(samples: Sequence[Sample], machine: Machine) -> dict[str, Efficiency]:
@@ -24,8 +34,22 @@ def fit_efficiencies(samples: Sequence[Sample], machine: Machine) -> dict[str, E
     for name, observations in _timed_ops(samples, costs).items():
         efficiencies[name] = fit_kind(name, observations, efficiencies[name])
     if machine.gpu is None:
-        return efficiencies | {HOST_PASS: Efficiency(_median(sample.overhead_us for sample in _decodes(samples, CPU)))}
-    return efficiencies | _fixed_costs(samples) | {"link staging": _staging(samples, costs)}
+        efficiencies[HOST_PASS] = Efficiency(_median(sample.overhead_us for sample in _decodes(samples, CPU)))
+    else:
+        efficiencies |= _fixed_costs(samples) | {"link staging": _staging(samples, costs)}
+    tokens = [_whole_token(sample, costs) for sample in samples if sample.chunk.tokens == 1]
+    return fit_factors(efficiencies, tokens, _CORRECTIONS)
+
+
+def _whole_token(sample: Sample, costs: CostModel) -> Observation:
+    is_on_gpu_alone = sample.schedule.gpu and not sample.schedule.placement.rules
+    demands = costs.pass_demands(sample.schedule, _middle(sample.chunk))
+    return Observation.of(demands, sample.plain_us, GPU_DEVIATION if is_on_gpu_alone else HOST_DEVIATION)
+
+
+def _middle(chunk: Chunk) -> Chunk:
+    """Return the chunk that stands for all the steps that were timed from this one on."""
+    return chunk._replace(position=chunk.position + probes.SIZES.steps // 2) if chunk.tokens == 1 else chunk
 
 
 def _timed_ops(samples: Sequence[Sample], costs: CostModel) -> dict[str, list[Observation]]:
@@ -34,9 +58,7 @@ def _timed_ops(samples: Sequence[Sample], costs: CostModel) -> dict[str, list[Ob
     for sample in samples:
         if sample.schedule.placement.rules:
             continue
-        chunk, alone_on = sample.chunk, sample.schedule.gpu or CPU
-        if chunk.tokens == 1:
-            chunk = chunk._replace(position=chunk.position + probes.SIZES.steps // 2)
+        chunk, alone_on = _middle(sample.chunk), sample.schedule.gpu or CPU
         for op, device, us in sample.ops:
             is_last_row_of_batch = chunk.tokens > 1 and op.outputs[0].last_only
             if device != alone_on or isinstance(op, Embed) or is_last_row_of_batch:

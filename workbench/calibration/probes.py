@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from ..backends import get_backend
 from ..benchmark.disk import DiskUse
 from ..common.device_names import CPU
 from ..common.storage import writing
+from ..common.topology import cache_bytes
 from ..common.units import MIB
 from ..decoder import Decoder
 from ..decoder.engine import Engine
@@ -51,6 +52,7 @@ class ProbeSizes:
     copy_bytes: int = 64 * MIB
     steps: int = 8
     rounds: int = 5
+    cache_bytes: int = 150 * MIB  # a CPU with more gets models of twice the size
     seconds: float = 6  # for a probe's rounds after the first two
 
 
@@ -85,7 +87,7 @@ class Sample:
     threads: int
     chunk: Chunk
     wall_us: float
-    plain_us: float  # with the timers off; taken of decode beside a GPU
+    plain_us: float  # of the usual decode step, with the timers off
     gap_us: float  # between the GPU's kernels
     ops: list[tuple[Op, str, float]]  # with the device
 
@@ -96,7 +98,13 @@ class Sample:
 
 def write_probes(folder: Path) -> dict[str, Model]:
     shapes = {"dense": SIZES.dense, "expert": SIZES.moe, "delta-net": SIZES.recurrent}
+    if cache_bytes() > SIZES.cache_bytes:
+        shapes = {name: _doubled(shape) for name, shape in shapes.items()}
     return {name: _write_probe(folder, name, shape) for name, shape in shapes.items()}
+
+
+def _doubled(shape: Shape) -> Shape:
+    return replace(shape, experts=2 * shape.experts) if shape.experts else replace(shape, blocks=2 * shape.blocks)
 
 
 def write_thin_probe(folder: Path) -> Model:
@@ -174,24 +182,24 @@ def _take(decoder: Decoder, chunk: Chunk, ids: list[int]) -> TimedPass:
         decoder.step(ids[SIZES.steps], False)  # wakes the threads
     decoder.reset(chunk.position)
     timed = _timed(lambda step: decoder.step(ids[step], False), SIZES.steps)
-    if not decoder.schedule.gpu:
-        return timed
     decoder.reset(chunk.position)
     decoder.step(ids[SIZES.steps], False)
     decoder.reset(chunk.position)
-    return timed._replace(plain_us=_mean_us(lambda step: decoder.step(ids[step], False), SIZES.steps))
+    steps_us = _each_us(lambda step: decoder.step(ids[-1 - step], False), SIZES.steps)
+    return timed._replace(plain_us=float(np.median(steps_us)))
 
 
 def _timed(run: Callable[[int], object], count: int) -> TimedPass:
     with timers.record() as profile:
-        return TimedPass(profile, _mean_us(run, count))
+        return TimedPass(profile, float(_each_us(run, count).mean()))
 
 
-def _mean_us(run: Callable[[int], object], count: int) -> float:
-    started = time.perf_counter()
+def _each_us(run: Callable[[int], object], count: int) -> np.ndarray:
+    marks = [time.perf_counter()]
     for step in range(count):
         run(step)
-    return (time.perf_counter() - started) * 1e6 / count
+        marks.append(time.perf_counter())
+    return np.diff(marks) * 1e6
 
 
 def _sample(schedule: Schedule, threads: int, chunk: Chunk, passes: list[TimedPass]) -> Sample:
