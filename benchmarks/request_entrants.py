@@ -15,7 +15,8 @@ from workbench.planning.plain_flags import cpu_experts
 from workbench.planning.programs import program_to_plan
 
 FIT, PINNED_FIT, PLAN = "--fit", "--fit -lm none", "plan"
-_SWEEP = ((1.0, 0.0), (1.0, 0.7), (0.5, 0.0))  # the cache's part of the room for experts, and the CPU's share
+# The cache's part of the room for experts, and the CPU's share.
+_SWEEP = ((1.0, 0.0), (1.0, 0.5), (1.0, 0.7), (0.5, 0.0))
 _SERVER_RAM = GIB  # beside its weights
 _SPARE_CONTEXT = 256
 

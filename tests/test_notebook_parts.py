@@ -54,7 +54,8 @@ def test_an_example_stands_in_only_where_no_gpu_ran(stand_in, capsys):
     example = nb.or_example(split.select(placement="cpu"), "placements")
     assert capsys.readouterr().out.startswith(f"Recorded example: {example.title}\n")
     assert nb.findings.time_goes(example).heading.startswith("Recorded example")
-    assert nb.cache_run(example) is None and "has been recorded yet" in capsys.readouterr().out
+    assert nb.cache_run(example) is None and "No run used an expert cache" in capsys.readouterr().out
+    assert nb.cache_run(nb.or_example(split.select(placement="cpu"), "experts")).expert_cache["hits"].sum() > 0
 
 
 def test_the_examples_were_all_recorded_on_a_real_gpu():

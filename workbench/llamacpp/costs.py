@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from ..hardware.costs import Chunk, CostModel
 from ..hardware.defaults import runtime_bytes
 from ..hardware.demands import Demand, share_of_experts_used
 from ..hardware.facts import Device, Efficiency, EngineProfile, Generation, Spread
+from ..hardware.overlap import partly, scaled
 from ..hardware.type_rates import cpu_for_llama_cpp
 from ..opset import (
     AddToStreams,
@@ -65,6 +66,7 @@ _ROUTED_IN_ONE_KERNEL = {2**power for power in range(10)} | {288, 384, 576}  # c
 _STEPS_OF_ROUTING = 6
 _F32_MATMUL_SLOWNESS = 6  # cuBLAS, without tensor cores
 _UPLOAD_LAUNCH = 0.07  # of one missing expert's matrix, in crossings: nothing waits for it
+_EXPOSED_BESIDE = 0.25  # of the shorter of two devices' work, since a block's few misses seldom divide evenly
 _CACHE_IN_PREFILL = 0.5  # a cache of a tenth of the experts saves a prompt about a twentieth of its uploads
 
 
@@ -191,7 +193,7 @@ class LlamaCppCosts(CostModel):
     ) -> list[Demand]:
         """Return what experts on the CPU ask when a `share` of them is in the cache.
 
-        The GPU waits for the uploads, and the CPU's share of the misses for the GPU, so nothing overlaps.
+        The GPU waits for the uploads. The CPU computes its share of the misses beside both.
         """
         assert isinstance(op, Experts)
         used = share_of_experts_used(op, chunk.tokens)
@@ -206,14 +208,23 @@ class LlamaCppCosts(CostModel):
         uploaded = missed - on_cpu
         demands = self.op_demands(op, "gpu", chunk) + self.upload_demands(uploaded * used_bytes, placement.is_pinned)
         demands.append(Demand("link copy", _UPLOAD_LAUNCH * uploaded * used * op.routing.experts * len(op.weights)))
-        if placement.moe_cache_cpu_share:
-            for demand in self.op_demands(op, "cpu", chunk):
-                demands.append(
-                    demand._replace(memory_us=on_cpu * demand.memory_us, compute_us=on_cpu * demand.compute_us)
-                )
-            if len(op.inputs) == 2:  # the block's last product: the row has gone to the CPU, and the sum comes back
-                demands += 2 * self.copy_demands(op.outputs[0].nbytes(chunk.tokens))
+        if not placement.moe_cache_cpu_share:
+            return demands
+        cpu_demands = partly(self.op_demands(op, "cpu", chunk), on_cpu)
+        if any(projection.bias for projection in op.projections):  # measured on gpt-oss, the devices then take turns
+            demands += cpu_demands
+        else:
+            read_us = missed * used_bytes / self.machine.cpu.read_gb_per_s / 1e3
+            demands = self._side_by_side(demands, cpu_demands, Demand(cpu_demands[0].name, 0, read_us), chunk)
+        if len(op.inputs) == 2:  # the block's last product: the row has gone to the CPU, and the sum comes back
+            demands += 2 * self.copy_demands(op.outputs[0].nbytes(chunk.tokens))
         return demands
+
+    def _side_by_side(self, first: list[Demand], second: list[Demand], from_ram: Demand, chunk: Chunk) -> list[Demand]:
+        """Return what is exposed of two devices' work, but no less than all that they read from the RAM."""
+        us = partial(self.pass_us, tokens=chunk.tokens)
+        shorter, longer = sorted((first, second), key=us)
+        return max(longer + scaled(shorter, _EXPOSED_BESIDE), [from_ram], key=us)
 
     def pins(self, schedule: Schedule) -> bool:
         return schedule.placement.is_pinned

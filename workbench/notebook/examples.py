@@ -34,10 +34,7 @@ def cache_run(results: Results) -> Results | None:
     """Return the first run that used an expert cache, or say that there is none."""
     if len(results.expert_cache):
         return results.select(run_id=results.expert_cache["run_id"].iloc[0])
-    if any(source.basis == EXAMPLE for source in provenance_of(results.runs)):
-        show(Note("No example of the expert cache has been recorded yet", ("With a GPU, this cell measures yours.",)))
-    else:
-        show(Note("No run used an expert cache", tuple(results.failures)))
+    show(Note("No run used an expert cache", tuple(results.failures)))
     return None
 
 

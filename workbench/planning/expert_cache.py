@@ -15,7 +15,7 @@ from .estimates import Estimates, Proposal, Trial
 from .plain_flags import cpu_experts
 from .stages import streaming_us
 
-CPU_SHARE = 0.7  # of the misses. Nearer to 1, the cache would stop following the text.
+CPU_SHARES = (0.5, 0.7)  # of the misses. Nearer to 1, the cache would stop following the text.
 _MIXES = 8  # of cached blocks and whole ones
 STEP_MIB = 50
 

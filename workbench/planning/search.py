@@ -12,7 +12,7 @@ from ..program import Program
 from .budgets import Memory
 from .candidates import Candidate, Pricer, Problem
 from .estimates import Estimates, Finder, Setting, Trial
-from .expert_cache import CPU_SHARE, ExpertCache
+from .expert_cache import CPU_SHARES, ExpertCache
 from .one_gpu import OneGpu
 from .own_cache import OwnCache
 from .plain_flags import PlainFlags, cpu_experts
@@ -105,7 +105,7 @@ class Search:
             return [*finders, OwnCache(self.estimates).best]
         finders.append(ExpertCache(self.estimates, None).best)
         if problem.build.has_cpu_share and not problem.server.loras:  # with adapters, it uploads every miss
-            finders.append(ExpertCache(self.estimates, CPU_SHARE).best)
+            finders += [ExpertCache(self.estimates, share).best for share in CPU_SHARES]
         return finders
 
     def _with_load_mode(self, candidate: Candidate, budget: Memory) -> Candidate:
