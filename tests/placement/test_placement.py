@@ -175,3 +175,8 @@ def test_rules_may_be_given_as_pairs():
                    {"kv_types": None}, {"kv_types": "q8_0"}, {"headroom": "1GiB"}):  # fmt: skip
         with pytest.raises(wb.PlacementError):
             Placement(**fields)
+
+
+def test_a_shorthand_needs_no_note_unless_a_rule_stands_beside_it(deep):
+    assert Placement.parse("--n-cpu-ffn 30").notes(deep) == []
+    assert "attn_output" in Placement.parse("--n-cpu-ffn 30 -ot output=CPU").notes(deep)[-1]

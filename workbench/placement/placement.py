@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,8 @@ from .split import MAX_GPUS, checked_split, split_layers
 if TYPE_CHECKING:
     from ..model import Model
 
+_SHORTHAND = re.compile(r"(?<!\S)(--(n-)?cpu-(moe|ffn)|-n?cmoe)\b")  # for rules whose effect needs no note
+_RULE_FLAG = re.compile(r"(?<!\S)(-ot|--override[-_]tensor)\b")
 OFFLOAD_BATCH = 32  # as in llama.cpp
 LOAD_MODES = ("mmap", "mmap+mlock", "none", "mlock", "dio")
 MAX_SLOTS = 256  # as in llama.cpp
@@ -203,10 +206,9 @@ class Placement:
         blocks = model.metadata.get(f"{model.architecture}.block_count")
         if type(blocks) is int and self.gpu_layers == blocks:
             notes.append(f"-ngl {blocks} counts the head, so block 0 stays on the CPU; -ngl {blocks + 1} is all")
-        for rule, names in self.matches(model.tensors):
-            if names and self.label not in PRESETS:
-                notes.append(f"-ot {rule} takes {_summarize(names)}")
-        return notes
+        if self.label in PRESETS or (_SHORTHAND.search(self.label) and not _RULE_FLAG.search(self.label)):
+            return notes
+        return notes + [f"-ot {rule} takes {_summarize(names)}" for rule, names in self.matches(model.tensors) if names]
 
     def warnings(self, model: Model) -> list[str]:
         """Rules that have no effect on `model`."""

@@ -79,8 +79,11 @@ class Trace:
         ]
         table = pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
         if len(passes):
-            passes = passes[passes["run_id"] == passes["run_id"].iloc[0]].sort_values("duration_us")
-            median = passes.iloc[len(passes) // 2]
+            passes = passes[passes["run_id"] == passes["run_id"].iloc[0]].sort_values("start_us")
+            passes = passes.iloc[min(1, len(passes) - 1) :].sort_values(
+                "duration_us"
+            )  # the first pays for nsys's start
+            median = passes.iloc[(len(passes) - 1) // 2]
             table = table[
                 (table["file"] == median["file"]) & table["start_us"].between(median["start_us"], median["end_us"])
             ]
