@@ -52,6 +52,13 @@ def facts_html(title: str, facts: Mapping[str, str]) -> str:
     return title_html(title) + verbatim_html(f"<table>{''.join(rows)}</table>")
 
 
+def command_html(heading: str, command: str) -> str:
+    """One click selects the command. Its heading, if any, stands nearer to it than to what comes before."""
+    above = f'<p style="margin:1.2em 0 0">{escape(heading)}</p>' if heading else ""
+    style = "white-space:pre-wrap;user-select:all;margin:.4em 0"
+    return verbatim_html(f'{above}<pre style="{style}">{escape(command)}</pre>')
+
+
 def list_html(items: Iterable[str]) -> str:
     entries = "".join(f"<li>{escape(item)}</li>" for item in items)
     return verbatim_html(f"<ul>{entries}</ul>") if entries else ""

@@ -2,12 +2,19 @@
 
 import math
 from dataclasses import asdict, fields, replace
-from html import escape
 
 import pandas as pd
 
 from ..common.device_names import CPU, llama_cpp_name
-from ..common.display import facts_html, list_html, printable, printable_lines, sentence, title_html, verbatim_html
+from ..common.display import (
+    command_html,
+    facts_html,
+    list_html,
+    printable,
+    printable_lines,
+    sentence,
+    title_html,
+)
 from ..common.formatting import figure, table_html, table_text
 from ..common.units import MIB, format_size
 from ..hardware.ranges import basis
@@ -195,8 +202,7 @@ class Explanation:
         html += title_html("Likely causes, the most costly first" if self._causes else "No usual cause was found")
         html += list_html(self._cause_lines()) + list_html(self.notes)
         if heading := self._command_heading():
-            style = "white-space:pre-wrap;user-select:all"
-            html += verbatim_html(f'<p>{escape(heading)}</p><pre style="{style}">{escape(self.command)}</pre>')
+            html += command_html(heading, self.command)
         return html
 
 

@@ -10,7 +10,7 @@ from .facts import REFERENCE_TYPE, Device
 GPU_RATES = {
     "F32": 32.0, "F16": 32.0, "BF16": 32.0, "Q8_0": 20.0, "Q4_0": 13.4, "Q4_1": 13.7, "Q5_0": 12.9, "Q5_1": 13.2,
     "Q2_K": 8.4, "Q3_K": 8.6, "Q4_K": 13.1, "Q5_K": 12.4, "Q6_K": 12.9, "Q8_K": 20.0,
-    "IQ4_NL": 10.2, "IQ4_XS": 9.1, "MXFP4": 9.5,
+    "IQ4_NL": 10.2, "IQ4_XS": 9.1, "MXFP4": 9.5, "NVFP4": 9.3, "Q2_0": 8.8, "Q1_0": 6.0,
     "IQ3_XXS": 6.1, "IQ3_S": 5.9, "IQ2_XXS": 4.7, "IQ2_XS": 4.8, "IQ2_S": 4.9, "IQ1_S": 3.2, "IQ1_M": 3.5,
 }  # fmt: skip
 # Our engine on a Xeon, in GB/s per core. IQ2 and IQ3 are without the wide decoders, which many desktops lack.

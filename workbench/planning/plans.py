@@ -5,13 +5,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
-from html import escape
 
 import numpy as np
 import pandas as pd
 
 from ..common.device_names import FIRST_GPU
-from ..common.display import facts_html, list_html, printable, verbatim_html
+from ..common.display import command_html, facts_html, list_html, printable
 from ..common.engines import LLAMA_CPP, WORKBENCH
 from ..common.formatting import figure
 from ..common.provenance import PREDICTED, Provenance, with_provenance
@@ -346,10 +345,6 @@ class Plan:
         return self.text()
 
     def _repr_html_(self) -> str:
-        style = "white-space:pre-wrap;user-select:all"
-        exports = "".join(
-            f"<p>{escape(heading)}</p>" * bool(heading) + f'<pre style="{style}">{escape(export)}</pre>'
-            for heading, export in self._exports(POSIX)
-        )
+        exports = "".join(command_html(heading, export) for heading, export in self._exports(POSIX))
         title = f"Plan for {self._problem.model.name}"
-        return facts_html(title, self._facts()) + list_html(self.notes) + verbatim_html(exports)
+        return facts_html(title, self._facts()) + list_html(self.notes) + exports
