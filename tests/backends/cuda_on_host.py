@@ -1,6 +1,6 @@
 """A stand-in that runs the decoder's CUDA kernels, as written for sm_61, on the host. Needs no GPU.
 
-It takes all but matmul. Threads are the coroutines of the emulator of `wb.ops`.
+It does not take matmul or gather. Threads are the coroutines of the emulator of `wb.ops`.
 """
 
 import ctypes
