@@ -63,6 +63,7 @@ class Trace:
     def one_token(self, run_id: str | None = None) -> pd.DataFrame:
         """The ranges, kernels and copies of the decoded token of median length, for `wb.plots.ranges`.
 
+        Of several, the first is left out, since it pays for nsys's start.
         Without a decoded token it is a prefill's chunk, and without either the whole capture. Time starts at 0.
         A kernel starts here when the one before it has ended, and those that only take stamps are left out.
         """
@@ -80,9 +81,7 @@ class Trace:
         table = pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
         if len(passes):
             passes = passes[passes["run_id"] == passes["run_id"].iloc[0]].sort_values("start_us")
-            passes = passes.iloc[min(1, len(passes) - 1) :].sort_values(
-                "duration_us"
-            )  # the first pays for nsys's start
+            passes = (passes.iloc[1:] if len(passes) > 1 else passes).sort_values("duration_us")
             median = passes.iloc[(len(passes) - 1) // 2]
             table = table[
                 (table["file"] == median["file"]) & table["start_us"].between(median["start_us"], median["end_us"])
