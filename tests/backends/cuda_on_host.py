@@ -95,6 +95,8 @@ _INSTRUCTIONS = {
     "globaltimer": "now = 0;",
     r"prefetch\.global": "",
     "dp4a": "sum = __dp4a<u8>(w, x, sum);",
+    "prmt": "picked = selector & 0x8888 ? 0 : __byte_perm(low, high, selector);",
+    "lop3": "result = (bits & mask) ^ flips;",
     r"cvt\.f32\.f16": "x = half_at(bits, 0);",
     r"cvt\.rn\.f16\.f32": "bits = half_bits(x);",
     r"sub\.f16x2": "result = 0; for (int i = 0; i < 2; i++) "

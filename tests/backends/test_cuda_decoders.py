@@ -55,6 +55,9 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
     return picked;
 }
 
+inline u32 pick_bytes(u32 low, u32 high, u32 picks) { return picks & 0x8888 ? 0 : __byte_perm(low, high, picks); }
+inline u32 masked_and_flipped(u32 bits, u32 mask, u32 flips) { return (bits & mask) ^ flips; }
+
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(u32 bits) { float x; return memcpy(&x, &bits, 4), x; }
 inline u32 word(const uint4 &v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }

@@ -67,6 +67,7 @@ PRODUCTS = {
     "long rows": linear(9216, Q4_K=9),
     "three formats": linear(2048, Q4_K=45, Q8_0=3, Q6_K=20),
     "small blocks": linear(1440, MXFP4=41),
+    "one step ahead, by half blocks": linear(4864, Q3_K=37),
     "dense": linear(200, F16=41, residual=True),
     "router": linear(1100, F32=37, F32_=1),
     "router with a residual": linear(64, F32=9, residual=True),

@@ -10,7 +10,7 @@ from ...opset.limits import DENSE_TYPES
 from ..base import Call
 from . import sources
 from .grids import Chip, Launch, threads_for
-from .sources import MATMUL, MAX_BLOCK_THREADS, ROUTER, WARP
+from .sources import MATMUL, MATVEC, MAX_BLOCK_THREADS, ROUTER, WARP
 
 MATMUL_FROM_TOKENS = 9  # below this, reading the weights once per token is faster than a mostly empty tile
 
@@ -67,8 +67,8 @@ def _matvec(call: Call, chip: Chip) -> Launch:
         sms -= sms // 16
     _share_blocks(matrices, call.formats, min(sms // a.slots, ceil_div(_row_sets(a, 2), 4)))
     blocks = sum(matrix.blocks for matrix in matrices)
-    threads = blocks * sources.matvec(call.formats, bool(a.gated)).threads
-    lanes = WARP if is_dense else min(_TEAMS, key=partial(_matvec_steps, a, threads))
+    step = 128 if "Q3_K" in call.formats else 64  # weights that a lane takes from a row at a time
+    lanes = WARP if is_dense else min(_TEAMS, key=partial(_matvec_steps, a, blocks * MATVEC.MATVEC_THREADS, step))
     kernel = sources.matvec(call.formats, bool(a.gated), lanes)
     return Launch(kernel, a, (blocks, a.slots), kernel.threads, shared)
 
@@ -77,17 +77,18 @@ def _share_blocks(matrices: list[Any], formats: tuple[str, ...], blocks: int) ->
     """Give each matrix one block, and each further one to the matrix whose blocks have the most to read."""
     per_weight = [nbytes / weights for weights, nbytes in map(block_size, formats)]
     sizes = [matrix.rows * each for matrix, each in zip(matrices, per_weight, strict=False)]
-    counts = [1] * len(matrices)
-    for _ in range(blocks - len(matrices)):
+    spare = max(blocks - len(matrices), 0)
+    counts = [max(int(spare * size / sum(sizes)), 1) for size in sizes]  # each would get at least these
+    for _ in range(blocks - sum(counts)):
         counts[max(range(len(counts)), key=lambda n: sizes[n] / counts[n])] += 1
     for matrix, count in zip(matrices, counts, strict=True):
         matrix.blocks = count
 
 
-def _matvec_steps(a: Any, threads: int, lanes: int) -> float:
-    """Return how long the busiest lane works, in steps of 64 weights. A pair's end costs some, as do short reads."""
+def _matvec_steps(a: Any, threads: int, step: int, lanes: int) -> float:
+    """Return how many steps the busiest lane takes. A pair's end costs some, as do short reads."""
     pairs = ceil_div(_row_sets(a, 2) * lanes, threads)
-    return pairs * (ceil_div(a.columns, 64 * lanes) + 0.5) * (1 + 1 / lanes)
+    return pairs * (ceil_div(a.columns, step * lanes) + 0.5) * (1 + 1 / lanes)
 
 
 def _matmul(call: Call, chip: Chip) -> list[Launch]:

@@ -20,7 +20,6 @@ COMMON, MATVEC, MATMUL, ROUTER, EXPERTS, RECURRENT, INDEXER, ARRAYS, ARRAY_PRODU
 )
 WARP: int = COMMON.WARP
 MAX_BLOCK_THREADS = 1024
-_BULKY_FORMATS = {"Q3_K", "Q5_K", "Q6_K"}
 
 
 @dataclass(frozen=True)
@@ -77,8 +76,7 @@ def _linear(kind: str, formats: tuple[str, ...], gated: bool, size: int, threads
 
 def matvec(formats: tuple[str, ...], gated: bool, lanes: int = WARP) -> KernelSpec:
     """So many `lanes` share a pair of rows."""
-    threads = MATVEC.MATVEC_THREADS if _BULKY_FORMATS.isdisjoint(formats) else MATVEC.BULKY_THREADS
-    return _linear("matvec", tuple(sorted(set(formats))), gated, lanes, threads)
+    return _linear("matvec", tuple(sorted(set(formats))), gated, lanes, MATVEC.MATVEC_THREADS)
 
 
 def matmul(formats: tuple[str, ...], gated: bool, tokens: int = MATMUL.MANY_TOKENS, blocks: int = 1) -> KernelSpec:

@@ -46,13 +46,15 @@ DEVICE uint2 load8(const u8 *p) { return __ldg((const uint2 *)p); }
 DEVICE u32 load4(const u8 *p) { return __ldg((const u32 *)p); }
 DEVICE u32 load2(const u8 *p) { return __ldg((const u16 *)p); }
 DEVICE u32 load1(const u8 *p) { return __ldg(p); }
-DEVICE u32 load2x2(const u8 *p) { return load2(p) | load2(p + 2) << 16; }  // a word that is only 2-byte aligned
+// Four bytes that are only 2-byte aligned, two in each word. Joining them here would wait for them to arrive.
+DEVICE uint2 load2x2(const u8 *p) { return {load2(p), load2(p + 2)}; }
 DEVICE u32 word(const uint2 &v, int i) { return i ? v.y : v.x; }
 DEVICE u32 word(const uint4 (&v)[2], int i) { return word(v[i / 4], i % 4); }
 
 template <int WEIGHTS, int BODY_BYTES, int SIDE_BYTES, int UNIT_GROUPS> struct Blocks {
     static constexpr int BLOCK = WEIGHTS, BODY = BODY_BYTES, SIDE = SIDE_BYTES, GROUPS = UNIT_GROUPS;
     static constexpr bool DENSE = false, SIGNED = false, SPLIT = false;  // signed formats have no min
+    static constexpr bool BULKY = false;  // a matvec's registers have room for only one unit of each row
     static DEVICE int group(int unit, int i) { return unit * GROUPS + i; }
     static DEVICE int unit_of(int group) { return group / GROUPS; }
     static DEVICE int index_of(int group) { return group % GROUPS; }

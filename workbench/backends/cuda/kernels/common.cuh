@@ -113,6 +113,20 @@ DEVICE uint4 pack_halves(const float *x) {
 
 DEVICE u32 word(const uint4 &v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
+// As __byte_perm, but it spends no instruction on masking the selector, whose low four nibbles must each be below 8.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+    u32 picked;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+    return picked;
+}
+
+// (bits & mask) ^ flips in one instruction. Written out with two constants, it is compiled to two.
+DEVICE u32 masked_and_flipped(u32 bits, u32 mask, u32 flips) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flips));
+    return result;
+}
+
 // `p` is 16-byte aligned.
 DEVICE void load_floats8(const float *p, float *out) {
     float4 a = ((const float4 *)p)[0], b = ((const float4 *)p)[1];

@@ -10,7 +10,7 @@ struct Input {
     int columns;
     uint4 *q[2];
     float2 *scale_and_sum;
-    static DEVICE int slot(int group) { return group ^ (group >> 3 & 1) * 3; }
+    static DEVICE int slot(int group) { return group ^ (-(group >> 3) & 3); }
 };
 
 // A thread's eight activations from `at`, with the norm's weights for them. Four lanes share a group.

@@ -14,10 +14,11 @@
 DEVICE Group pick_values(const u32 (&values)[4], const uint4 &nibbles, float scale) {
     Group g = scaled(scale);
     UNROLL for (int i = 0; i < 4; i++) {
-        u32 within = word(nibbles, i) & 0x77777777, which = (word(nibbles, i) >> 1 & 0x44444444) | 0x32103210, picked[2];
+        u32 within = word(nibbles, i) & 0x77777777, picked[2];
+        u32 which = masked_and_flipped(word(nibbles, i) >> 1, 0x44444444, 0x32103210);
         UNROLL for (int n = 0; n < 2; n++)
-            picked[n] = __byte_perm(__byte_perm(values[0], values[1], within >> 16 * n),
-                                    __byte_perm(values[2], values[3], within >> 16 * n), which >> 16 * n);
+            picked[n] = pick_bytes(pick_bytes(values[0], values[1], within >> 16 * n),
+                                   pick_bytes(values[2], values[3], within >> 16 * n), which >> 16 * n);
         g.q[i] = __byte_perm(picked[0], picked[1], 0x6420);
         g.q[i + 4] = __byte_perm(picked[0], picked[1], 0x7531);
     }
@@ -142,7 +143,7 @@ template <> struct Codec<IQ3_XXS> : GridBlocks<96, 2, false> {
 template <> struct Codec<IQ3_S> : GridBlocks<64, 46, false> {
     struct Raw {
         uint4 indices;
-        uint2 signs;
+        uint2 signs[2];
         u32 ninth, factors, scale;
     };
     static DEVICE Raw load(Row row, int unit) {
@@ -154,7 +155,7 @@ template <> struct Codec<IQ3_S> : GridBlocks<64, 46, false> {
         Group g = scaled(odd_times(from_half(raw.scale), raw.factors >> 4 * index & 15));
         UNROLL for (int i = 0; i < 8; i++) {
             u32 at = byte_of(word(raw.indices, 2 * index + i / 4), i % 4) | (raw.ninth >> (8 * index + i) & 1) << 8;
-            g.q[i] = with_signs(__ldg(IQ3_S_GRID + at), word(raw.signs, index) >> 4 * i);
+            g.q[i] = with_signs(__ldg(IQ3_S_GRID + at), word(index ? raw.signs[1] : raw.signs[0], i / 4) >> i % 4 * 4);
         }
         return g;
     }

@@ -26,28 +26,30 @@ template <> struct Codec<Q2_K> : Blocks<256, 80, 4, 2> {
 };
 
 // Body: 32 bytes of third bits, 64 of bit pairs as in Q2_K. Side: 16 factors as 8 bytes of nibbles and 4 of
-// their top two bits, f16 scale. Weights centre on 4 and factors on 32.
-template <> struct Codec<Q3_K> : Blocks<256, 96, 14, 2> {
-    static constexpr bool SIGNED = true, SPLIT = true;
+// their top two bits, f16 scale. Weights centre on 4 and factors on 32. A unit is half a block.
+template <> struct Codec<Q3_K> : Blocks<256, 96, 14, 4> {
+    static constexpr bool SIGNED = true, SPLIT = true, BULKY = true;
     struct Raw {
-        uint4 third[2], pairs[2];
-        u32 low, top, scale;
+        uint4 third[2], pairs[2], low;  // a word of `low` or `top` has 16 bits, for a group's two factors
+        uint2 top;
+        u32 scale;
     };
     static DEVICE Raw load(Row row, int unit) {
-        const u8 *block = row.body + unit / 4 * BODY, *pairs = block + 32 + unit / 2 % 2 * 32;
-        const u8 *side = row.side + unit / 4 * SIDE;
+        const u8 *block = row.body + unit / 2 * BODY, *pairs = block + 32 + unit % 2 * 32;
+        const u8 *side = row.side + unit / 2 * SIDE;
         return {{load16(block), load16(block + 16)}, {load16(pairs), load16(pairs + 16)},
-                load2x2(side + unit % 2 * 4), load2x2(side + 8), load2(side + 12)};
+                {load2(side), load2(side + 2), load2(side + 4), load2(side + 6)}, load2x2(side + 8), load2(side + 12)};
     }
     static DEVICE Group decode(const Raw &raw, int unit, int index) {
         // With the 3 bits at the top of a byte and the first flipped, the signed byte is 32 * (q - 4).
-        u32 four = (raw.low >> unit / 2 % 2 * 4 & BYTES(0x0F)) | (raw.top >> unit % 4 * 2 & BYTES(3)) << 4;
-        int factors = four >> 16 * index;
+        int half = unit % 2;
+        int factors = (word(raw.low, index) >> 4 * half & 0x0F0F) | (word(raw.top, index % 2) >> (4 * half + index / 2 * 2) & 0x0303) << 4;
         float scale = from_half(raw.scale) / 32;
-        Group g = {{}, {scale * ((factors & 63) - 32), scale * ((factors >> 8 & 63) - 32)}, 0};
+        Group g = {{}, {scale * ((factors & 63) - 32), scale * ((factors >> 8) - 32)}, 0};
         UNROLL for (int i = 0; i < 8; i++) {
-            u32 pairs = word(raw.pairs, i) >> unit % 2 * 4, third = word(raw.third, i) >> unit % 4 * 2;
-            g.q[i] = (pairs << (5 - 2 * index) & BYTES(0x60)) | (~third << (7 - index) & BYTES(0x80));
+            u32 pairs = index < 3 ? word(raw.pairs, i) << (5 - 2 * index) : word(raw.pairs, i) >> 1;
+            u32 third = word(raw.third, i) >> 4 * half << (7 - index);
+            g.q[i] = (pairs & BYTES(0x60)) | masked_and_flipped(third, BYTES(0x80), BYTES(0x80));
         }
         return g;
     }
@@ -56,6 +58,7 @@ template <> struct Codec<Q3_K> : Blocks<256, 96, 14, 2> {
 // Body: f16 scale, f16 min, three words of 6-bit factors, [32 bytes of fifth bits], 128 bytes of nibbles.
 // A unit is 32 of those bytes: one group in the low nibbles and one in the high.
 template <int BITS> struct KBlocks : Blocks<256, BITS == 5 ? 176 : 144, 0, 2> {
+    static constexpr bool BULKY = BITS == 5;
     struct Raw {
         uint4 head, q[2], fifth[2];
     };
@@ -90,7 +93,7 @@ template <> struct Codec<Q5_K> : KBlocks<5> {};
 // Body: 128 bytes of nibbles, 64 of bit pairs, 16 signed factors. Side: f16 scale. Within each half block,
 // groups 0 and 2 share 32 bytes of nibbles, as do 1 and 3.
 template <> struct Codec<Q6_K> : Blocks<256, 208, 2, 2> {
-    static constexpr bool SIGNED = true, SPLIT = true;
+    static constexpr bool SIGNED = true, SPLIT = true, BULKY = true;
     struct Raw {
         uint4 low[2], high[2];
         uint2 factors;
@@ -114,7 +117,7 @@ template <> struct Codec<Q6_K> : Blocks<256, 208, 2, 2> {
         UNROLL for (int i = 0; i < 8; i++) {
             u32 low = index ? word(raw.low, i) >> 2 : word(raw.low, i) << 2;
             u32 high = word(raw.high, i) << (6 - 4 * index - unit % 2 * 2);
-            g.q[i] = (low & BYTES(0x3C)) | ((high & BYTES(0xC0)) ^ BYTES(0x80));
+            g.q[i] = (low & BYTES(0x3C)) | masked_and_flipped(high, BYTES(0xC0), BYTES(0x80));
         }
         return g;
     }

@@ -10,7 +10,7 @@
 #include "map.cuh"
 
 // One block per SM. With twice the warps each would get 64 registers, which is slower for every format.
-constexpr int MATVEC_THREADS = 512, BULKY_THREADS = 384;  // the second for formats whose units would spill
+constexpr int MATVEC_THREADS = 512;
 constexpr int MATVEC_PREFETCH = 2560;  // bytes of each first dense row that are requested before the input is ready
 
 // The rows of one matrix, or of gate and up, taken as pairs. A set is a pair for each team of a warp.
@@ -62,9 +62,10 @@ template <class F, bool GATED, int LANES> struct Pairs {
 
 DEVICE const float *own_input(const LinearArgs &a) { return a.x + (u64)(blockIdx.y / (u32)(a.slots / a.tokens)) * a.x_stride; }
 
-// A warp's weights, two steps ahead of their use, from one set into the next. In a step, a lane takes UNITS of both rows.
+// A warp's weights, AHEAD steps before their use, from one set into the next. In a step, a lane takes UNITS of both rows.
 template <class F, bool GATED, int LANES> struct WeightStream {
     static constexpr int UNITS = F::GROUPS == 1 && sizeof(typename F::Raw) <= 32 ? 2 : 1;
+    static constexpr int AHEAD = F::BULKY ? 1 : 2;
     struct Step {
         typename F::Raw raw[UNITS][2];
     };
@@ -72,13 +73,13 @@ template <class F, bool GATED, int LANES> struct WeightStream {
     int units;  // of a row
     int set, first_unit;  // of the next step to be loaded
     Row rows[2];
-    Step even, odd;
+    Step steps[AHEAD];
 
     DEVICE explicit WeightStream(const Pairs<F, GATED, LANES> &pairs) : pairs(pairs), units(pairs.a.columns / (GROUP * F::GROUPS)) {}
 
     DEVICE void start() {
         set = pairs.first_set, first_unit = 0;
-        load(even), load(odd);
+        UNROLL for (Step &step : steps) load(step);
     }
 
     DEVICE void load(Step &step) {
@@ -95,7 +96,7 @@ template <class F, bool GATED, int LANES> struct WeightStream {
 
     DEVICE void add(const Step &step, int from_unit, const Input &in, float (&sums)[2]) const {
         UNROLL for (int n = 0; n < UNITS; n++) {
-            int unit = from_unit + n * LANES + pairs.lane();
+            int unit = ((from_unit & -LANES) + n * LANES) | pairs.lane();  // shows the compiler that the low bits stay
             __builtin_assume(unit >= 0);
             if (unit >= units) break;
             UNROLL for (int i = 0; i < F::GROUPS; i++) {
@@ -121,8 +122,8 @@ template <class F, bool GATED, int LANES> struct WeightStream {
         };
 #pragma unroll 1
         while (own_set < pairs.sets()) {
-            take(even);
-            if (own_set < pairs.sets()) take(odd);
+            take(steps[0]);
+            if (AHEAD == 2 && own_set < pairs.sets()) take(steps[AHEAD - 1]);
         }
     }
 };
@@ -156,6 +157,23 @@ template <class F, bool GATED, int LANES> DEVICE void multiply_quantised(Pairs<F
     weights.multiply(in, factor, added);
 }
 
+// Adds this lane's share of two dense rows' products to `sums`. With NORM, returns its share of the input's squares.
+template <class F, bool NORM> DEVICE float add_eights(const LinearArgs &a, const Row (&rows)[2], const float *input, float (&sums)[2]) {
+    float squares = 0;
+#pragma unroll 4
+    for (int at = lane_id() * 8; at < a.columns; at += WARP * 8) {
+        typename F::Raw raw[2] = {F::load(rows[0], at), F::load(rows[1], at)};
+        float x[8], norm[8];
+        load_floats8(input + at, x);
+        if (NORM) {
+            load_floats8(a.norm + at, norm);
+            UNROLL for (int i = 0; i < 8; i++) squares += x[i] * x[i], x[i] *= norm[i];
+        }
+        UNROLL for (int i = 0; i < 16; i++) sums[i / 8] += F::get(raw[i / 8], i % 8) * x[i % 8];
+    }
+    return squares;
+}
+
 // Dense weights meet the activations as they are. A warp reads them all, so it finds their squares on the way.
 template <class F, bool GATED> DEVICE void multiply_dense(Pairs<F, GATED, WARP> pairs, const Frame &frame) {
     const LinearArgs &a = pairs.a;
@@ -168,18 +186,10 @@ template <class F, bool GATED> DEVICE void multiply_dense(Pairs<F, GATED, WARP> 
         auto added = pairs.addends(set);
         Row rows[2] = {pairs.locate(set, 0), pairs.locate(set, 1)};
         float sums[2] = {}, squares = 0;
-        if (a.columns % 8 == 0) {
-#pragma unroll 4
-            for (int at = lane_id() * 8; at < a.columns; at += WARP * 8) {
-                typename F::Raw raw[2] = {F::load(rows[0], at), F::load(rows[1], at)};
-                float x[8], norm[8];
-                load_floats8(input + at, x);
-                if (a.norm) {
-                    load_floats8(a.norm + at, norm);
-                    UNROLL for (int i = 0; i < 8; i++) squares += x[i] * x[i], x[i] *= norm[i];
-                }
-                UNROLL for (int i = 0; i < 16; i++) sums[i / 8] += F::get(raw[i / 8], i % 8) * x[i % 8];
-            }
+        if (a.columns % 8 == 0 && a.norm) {
+            squares = add_eights<F, true>(a, rows, input, sums);
+        } else if (a.columns % 8 == 0) {
+            add_eights<F, false>(a, rows, input, sums);
         } else {
             for (int at = lane_id(); at < a.columns; at += WARP) {
                 squares += input[at] * input[at];
