@@ -336,6 +336,7 @@ def test_the_policy_in_c_is_the_simulators(stand_in, monkeypatch):
 
 def test_misses_cross_the_link_only_where_that_is_faster():
     assert fastest_counts(cpu_s=30, link_s=60, slowdown=1.1, used=6) == [0, 0, 0, 1, 1, 1, 2]
+    assert fastest_counts(cpu_s=30, link_s=60, slowdown=1.1, used=6, delay_s=25) == [0, 0, 0, 0, 1, 1, 2]
     assert fastest_counts(cpu_s=60, link_s=120, slowdown=1.5, used=6) == [0] * 7  # the RAM is the limit of both
     assert fastest_counts(cpu_s=500, link_s=60, slowdown=1, used=3) == [0, 1, 2, 3]
     assert counts_for_share(0.7, 4) == [0, 0, 1, 1, 1]

@@ -65,6 +65,7 @@ typedef struct {
     const MoveList *list;
     const int *unused; /* optional; by id, the last pass that was found not to need the expert */
     long long *made;   /* optional; gets the number of moves that were not dropped */
+    int is_gentle;     /* a token runs beside it, whose rows must not queue behind these reads */
 } FetchArgs;
 
 /* Finds the experts of one block that no token has chosen. */

@@ -218,7 +218,7 @@ class ExpertHomes:
         label = transfer_label("h2d", kind, self.pool.gpu, 0)
         if not self.is_pinned:
             return label, WeightCopy(moves)
-        args = EXCHANGE.FetchArgs(self._pool_args, self._in_vram(moves.rows), unused, made)
+        args = EXCHANGE.FetchArgs(self._pool_args, self._in_vram(moves.rows), unused, made, kind == ADMITTED_EXPERT)
         return replace(label, impl=BY_KERNEL), Fetch((self._gpu.backend.exchange_call("fetch", args),))
 
 

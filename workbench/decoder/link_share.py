@@ -17,19 +17,20 @@ from .residence import Residence
 
 _BLOCKS, _LINK_EXPERTS, _TRIES = 8, 16, 5
 _LEAST_GAIN = 1.05
+_LINK_DELAY_S = 20e-6  # beyond the bytes' time: a fetch starts slowly, and the GPU's own experts wait for its end
 
 
 def counts_for_share(cpu_share: float, used: int) -> list[int]:
     return [misses - round(misses * cpu_share) for misses in range(used + 1)]
 
 
-def fastest_counts(cpu_s: float, link_s: float, slowdown: float, used: int) -> list[int]:
+def fastest_counts(cpu_s: float, link_s: float, slowdown: float, used: int, delay_s: float = 0) -> list[int]:
     """From an expert's time on each way alone, and how much slower both are when they read the RAM together."""
 
     def seconds(misses: int, crossing: int) -> float:
         if crossing == 0:
             return misses * cpu_s / _LEAST_GAIN
-        shorter, longer = sorted((crossing * link_s, (misses - crossing) * cpu_s))
+        shorter, longer = sorted((delay_s + crossing * link_s, (misses - crossing) * cpu_s))
         return longer + (slowdown - 1) * shorter
 
     return [min(range(misses + 1), key=lambda crossing: seconds(misses, crossing)) for misses in range(used + 1)]
@@ -78,4 +79,4 @@ def measured_counts(schedule: Schedule, homes: ExpertHomes, cpu: Residence, gpu:
         link_experts = min(max(round(cpu_experts * cpu_s / link_s), 1), homes.table.size)
         together_s = seconds([over_link, on_cpu, link_ends], link_experts)
     slowdown = max(together_s / max(cpu_experts * cpu_s, link_experts * link_s), 1)
-    return fastest_counts(cpu_s, link_s, slowdown, pool.used)
+    return fastest_counts(cpu_s, link_s, slowdown, pool.used, _LINK_DELAY_S)

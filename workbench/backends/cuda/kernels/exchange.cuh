@@ -7,6 +7,9 @@
 
 constexpr int FETCH_THREADS = 512, LOADS_IN_FLIGHT = 4;
 constexpr int FETCH_TILE = FETCH_THREADS * LOADS_IN_FLIGHT;  // 16-byte words that a block stages at a time
+// For each block of a gentle fetch, which takes it about a millisecond. With all blocks reading, a row that crosses
+// waits some 25 us behind them.
+constexpr int GENTLE_BYTES = 8 << 20;
 
 // One block.
 DEVICE void post(const CrossingArgs &a, const Frame &frame) {
@@ -59,13 +62,13 @@ DEVICE uint4 unaligned16(const u8 *p) {
             __funnelshift_r(words[2], words[3], shift), __funnelshift_r(words[3], words[4], shift)};
 }
 
-// By the whole grid: copies one expert's matrix into the order of codec.cuh. Tiles are dealt to the blocks in
+// By the grid's first `takers` blocks: copies one expert's matrix into the order of codec.cuh. Tiles are dealt to them in
 // turn, starting with number `dealt`; returns the number after the last.
-DEVICE u32 fetch_matrix(const Stack s, int expert, u8 *target, u32 dealt) {
+DEVICE u32 fetch_matrix(const Stack s, int expert, u8 *target, u32 dealt, u32 takers) {
     __shared__ uint4 staged[FETCH_TILE + 1];
     int per_tile = (FETCH_TILE - 1) * 16 / s.block_bytes, tiles = ceil_div(s.blocks, per_tile);
     int words = s.body_bytes / 16, side_bytes = s.block_bytes - s.body_bytes;
-    for (int tile = (blockIdx.x + gridDim.x - dealt % gridDim.x) % gridDim.x; tile < tiles; tile += gridDim.x) {
+    for (int tile = (blockIdx.x + takers - dealt % takers) % takers; tile < tiles; tile += takers) {
         u64 first = (u64)tile * per_tile;
         int count = min(per_tile, s.blocks - (int)first);
         const u8 *blocks = stage(staged, (const u8 *)s.data + ((u64)expert * s.blocks + first) * s.block_bytes, count * s.block_bytes);
@@ -83,11 +86,11 @@ DEVICE u32 fetch_matrix(const Stack s, int expert, u8 *target, u32 dealt) {
     return dealt + tiles;
 }
 
-DEVICE u32 fetch_expert(const ExpertPool &pool, Move move, u32 dealt) {
+DEVICE u32 fetch_expert(const ExpertPool &pool, Move move, u32 dealt, u32 takers) {
     u8 *home = (u8 *)pool.memory + (u64)move.home * pool.home_bytes;
     for (int m = 0; m < pool.matrices; m++) {
         Stack stack = pool.stacks[move.id / pool.experts * pool.matrices + m];
-        dealt = fetch_matrix(stack, move.id % pool.experts, home + stack.offset, dealt);
+        dealt = fetch_matrix(stack, move.id % pool.experts, home + stack.offset, dealt, takers);
     }
     return dealt;
 }
@@ -96,11 +99,14 @@ DEVICE u32 fetch_expert(const ExpertPool &pool, Move move, u32 dealt) {
 // which is harmless, so the deal of each expert's tiles does not depend on those before.
 DEVICE void fetch(const FetchArgs &a, const Frame &frame) {
     Span span(frame);
+    u32 takers = gridDim.x;
+    if (a.is_gentle) takers = min((int)takers, 1 + (int)((u64)a.list->count * a.pool.home_bytes / GENTLE_BYTES));
+    if (blockIdx.x >= takers) return;
     int made = 0;
     for (int n = 0; n < a.list->count; n++) {
         Move move = ((const Move *)(a.list + 1))[n];
         if (a.unused && __syncthreads_or(threadIdx.x == 0 && ((const volatile int *)a.unused)[move.id] == a.list->pass_number)) continue;
-        fetch_expert(a.pool, move, 7 * n);
+        fetch_expert(a.pool, move, 7 * n, takers);
         made++;
     }
     if (a.made && threadIdx.x == 0 && blockIdx.x == 0) *a.made = made;
@@ -132,12 +138,12 @@ DEVICE void fetch_misses(const FetchMissesArgs &a, const Frame &frame) {
         if (missed_experts[j] < 0) continue;
         Move move = {a.block * a.pool.experts + missed_experts[j], m->slots + rank++};
         if (threadIdx.x == 0 && blockIdx.x == 0) m->homes[missed_experts[j]] = move.home;
-        dealt = fetch_expert(a.pool, move, dealt);
+        dealt = fetch_expert(a.pool, move, dealt, gridDim.x);
     }
 }
 
 // A whole tensor, for a prefill.
 DEVICE void fetch_tensor(const FetchTensorArgs &a, const Frame &frame) {
     Span span(frame);
-    fetch_matrix(a.stack, 0, (u8 *)a.target, 0);
+    fetch_matrix(a.stack, 0, (u8 *)a.target, 0, gridDim.x);
 }
