@@ -23,10 +23,13 @@ COMMON = r"""
 #define UNROLL
 #define __shared__ static thread_local
 typedef unsigned char u8;
+typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 struct alignas(16) uint4 { u32 x, y, z, w; };
-struct Frame {};
+struct Worker { void *pool; int index, count, position; };  // the start of the one in pool.h
+struct Frame { const Worker *worker; };
+static const Worker *control_of(const Frame &frame) { return frame.worker; }
 struct Span { explicit Span(const Frame &) {} void restart() const {} };
 static thread_local struct { u32 x; } threadIdx, blockIdx, blockDim = {1}, gridDim;
 
@@ -49,8 +52,8 @@ def library():
     for name, spec in EXCHANGE_KERNELS.items():
         blocks = min(plan_exchange_launches(name, None, Chip(61, 100, 0))[0].grid[0], 3)
         entries.append(
-            f'extern "C" void {spec.name}(void *worker, const {spec.args} *a) {{ gridDim.x = {blocks}; '
-            f"for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {name}(*a, {{}}); }}"
+            f'extern "C" void {spec.name}(Worker *worker, const {spec.args} *a) {{ gridDim.x = {blocks}; '
+            f"for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {name}(*a, {{worker}}); }}"
         )
     source = "\n".join([COMMON, *(line for line in lines if not line.startswith("#")), *entries]).encode()
     flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", *INCLUDE_FLAGS]

@@ -39,6 +39,20 @@ typedef struct {
     void *target;
 } FetchTensorArgs;
 
+#define MAX_PLANES 4
+
+/* Copies the rows from `earlier` positions before the batch to `tokens` into it, between two KV caches of one layout:
+ * planes of [heads][slots] rows, one after the other, with position p in slot p % slots. */
+typedef struct {
+    const void *source;
+    void *target;
+    int row_bytes[MAX_PLANES]; /* even; 0 for a plane that the cache lacks */
+    int heads;
+    int slots;
+    int earlier;
+    int tokens;
+} CacheRowsArgs;
+
 /* Expert e of the b-th cached block has the id b * experts + e. */
 typedef struct {
     void *memory;

@@ -88,7 +88,13 @@ class Decoder:
             warnings.warn(reason, WorkbenchWarning, stacklevel=2)
             asked = asked.without_expert_cache()
         schedule_for = partial(
-            build_schedule, program, context=self.context, batch=self.batch, fused=mode == "replay", expert_cache=True
+            build_schedule,
+            program,
+            context=self.context,
+            batch=self.batch,
+            fused=mode == "replay",
+            expert_cache=True,
+            borrows_caches=pin,
         )
         self.placement = leaving_headroom(with_free_shares(asked, budgets), program.blocks, budgets, schedule_for)
         self.schedule = schedule_for(self.placement)

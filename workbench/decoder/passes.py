@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +22,9 @@ from ..profile.labels import BY_KERNEL, naming_gpus, transfer_label
 from ..runtime.routine import HostCall, LabelledWork, QueuedWork
 from ..schedule import Schedule, Segment, Transfer
 from ..schedule.arenas import ALIGNMENT
-from ..schedule.schedule import STREAM_SLOTS
-from ..schedule.segments import Step, WeightStream, shared_routings
+from ..schedule.schedule import STREAM_SLOTS, slot_bytes
+from ..schedule.segments import CacheCopy, Step, WeightStream, shared_routings
+from .cache_copies import cache_copy
 from .choices import Choices
 from .expert_homes import ExpertHomes
 from .guesses import Guesses
@@ -88,7 +88,7 @@ class PassBuilder:
         self._schedule = self.arenas.schedule
         self._segments = self._schedule.for_tokens(self.kind.tokens).segments
         self._shared = set(shared_routings(self._segments))
-        self._stream_slots = {device: cycle(range(STREAM_SLOTS)) for device in self.residences}
+        self._stream_slots = dict.fromkeys(self.residences, STREAM_SLOTS - 1)  # the one that was filled last
         self._used_substitutes: set[Substitute] = set()
 
     @property
@@ -136,10 +136,11 @@ class PassBuilder:
         weights = dict(home.weights)  # streamed ones are added as they get their slot
         if self.homes and device != CPU:
             weights |= self.homes.weights
+        state = dict(home.state)  # borrowed caches likewise
         at = Addresses(
             value=partial(self.arenas.address, device, tokens),
             weights=weights,
-            state=home.state,
+            state=state,
             capacity=home.capacity,
             workspace=home.scratch["workspace"],
         )
@@ -153,13 +154,23 @@ class PassBuilder:
                 label = replace(label, source=step.source, target=step.target)
                 yield step, (label, Copy.between(step.direction, on_host, on_gpu, nbytes))
             elif isinstance(step, WeightStream):
-                targets = _stream_targets(step, home, next(self._stream_slots[device]))
+                self._stream_slots[device] = (self._stream_slots[device] + 1) % STREAM_SLOTS
+                targets = _stream_targets(step, self._latest_slot(home))
                 weights.update((tensor, Resident(address, None)) for tensor, address in targets)
                 yield from ((step, work) for work in self._stream(step, targets, home))
+            elif isinstance(step, CacheCopy):
+                # The latest slot is free once the op before has ended, and the next weights go to the other one.
+                cache = step.op.cache
+                state[cache] = self._latest_slot(home) + slot_bytes(segment.streams.get(step.op))
+                yield step, cache_copy(step, tokens, self.residences[CPU].state[cache], state[cache], home)
             else:
                 own, *following = self._op_work(step, segment, at)
                 yield step, own
                 yield from ((None, work) for work in following)
+
+    def _latest_slot(self, home: Residence) -> int:
+        size = home.scratch_bytes["streamed weights"] // STREAM_SLOTS
+        return home.scratch["streamed weights"] + self._stream_slots[home.device] * size
 
     def _op_work(self, op: Op, segment: Segment, at: Addresses) -> Iterator[LabelledWork]:
         tokens, homes = self.kind.tokens, self.homes
@@ -209,13 +220,12 @@ class PassBuilder:
 def _is_only_for_logits(step: Step) -> bool:
     if isinstance(step, Transfer):
         return step.value.last_only
-    op = step.op if isinstance(step, WeightStream) else step
+    op = step.op if isinstance(step, WeightStream | CacheCopy) else step
     return op.outputs[0].last_only
 
 
-def _stream_targets(stream: WeightStream, home: Residence, slot: int) -> tuple[tuple[Tensor, int], ...]:
-    """Return each of the stream's tensors with its address in the slot."""
-    address = home.scratch["streamed weights"] + slot * (home.scratch_bytes["streamed weights"] // STREAM_SLOTS)
+def _stream_targets(stream: WeightStream, address: int) -> tuple[tuple[Tensor, int], ...]:
+    """Return each of the stream's tensors with its place in the slot at `address`."""
     targets = []
     for tensor in stream.tensors:
         targets.append((tensor, address))

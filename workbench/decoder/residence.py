@@ -44,12 +44,14 @@ class Residence:
         self._schedule, self._tensors = schedule, list(schedule.tensors(device))
         self._missing = [tensor for tensor in self._tensors if tensor not in backend.weights] if device != CPU else []
         self._upload_bytes = sum(tensor.nbytes for tensor in self._missing)
-        sizes = [*self.scratch_bytes.values(), *(cache.allocated_bytes(self.capacity) for cache in self.caches)]
+        in_block = [cache for cache in self.caches if cache not in schedule.borrowed]
+        sizes = [*self.scratch_bytes.values(), *(cache.allocated_bytes(self.capacity) for cache in in_block)]
         if schedule.pool and schedule.pool.gpu == device:
             sizes.append(schedule.pool.nbytes)
         self._block_bytes = sum(round_up(size, ALIGNMENT) for size in sizes)
 
         self.block = Block(0, 0)
+        self._pinned_caches: dict[CacheOrState, Block] = {}
         self.weights: dict[Tensor, Resident] = {}
         self.runner = Runner(backend, threads)
         try:
@@ -61,6 +63,9 @@ class Residence:
     def load(self) -> None:
         is_gpu = self.device != CPU
         self.block = self.backend.allocate(self._block_bytes)
+        for cache in self._schedule.borrowed.intersection(self.caches):
+            gpu = get_backend(self._schedule.gpus[0])
+            self._pinned_caches[cache] = gpu.allocate_host(cache.allocated_bytes(self.capacity))
         self.scratch, self.state = self._divide_block()
         self.clear_expert_use()
         started = time.perf_counter()
@@ -86,8 +91,11 @@ class Residence:
             address += round_up(nbytes, ALIGNMENT)
         state: dict[CacheOrState | Routing, int] = {}
         for cache in self.caches:
-            state[cache] = address
-            address += round_up(cache.allocated_bytes(self.capacity), ALIGNMENT)
+            if cache in self._pinned_caches:
+                state[cache] = self._pinned_caches[cache].address
+            else:
+                state[cache] = address
+                address += round_up(cache.allocated_bytes(self.capacity), ALIGNMENT)
         self.pool_address = address  # of the expert cache, if this device has it
         address = scratch["expert use"]
         for router in self.routers:
@@ -145,6 +153,6 @@ class Residence:
         try:
             self.runner.close()
         finally:
-            self.weights = {}
+            self.weights, self._pinned_caches = {}, {}
             self.block.free()
             self.block = Block(0, 0)

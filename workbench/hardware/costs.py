@@ -12,7 +12,7 @@ from ..backends.pinning import PINNED_SHARE_OF_RAM
 from ..common.device_names import CPU, FIRST_GPU
 from ..common.engines import WORKBENCH
 from ..model.widened import Widened
-from ..opset import Attention, Combine, Experts, Linear, Map, Op, Route, Routing, Splice
+from ..opset import Attention, CacheOrState, Combine, Experts, Linear, Map, Op, Route, Routing, Splice
 from ..opset.experts import CACHED
 from ..schedule import Schedule, Segment
 from . import defaults
@@ -178,6 +178,10 @@ class CostModel:
         """An op whose cache or state is on the CPU, while the ops around it run on the GPU."""
         return self.op_demands(op, "cpu", chunk)
 
+    def borrowing_demands(self, cache: CacheOrState, chunk: Chunk) -> list[Demand]:
+        """The rows of a host's cache that cross, both ways, when an offloaded prefill attends on the GPU."""
+        return self.upload_demands((cache.needed(chunk.position) + chunk.tokens) * cache.nbytes(1), is_pinned=True)
+
     def pass_demands(self, schedule: Schedule, chunk: Chunk) -> Iterator[Demand]:
         """Yield all that one pass over the chunk's tokens does, on a machine with one GPU at most."""
         return (demand for _, demand in self._demands_by_gpu(schedule, chunk))
@@ -253,6 +257,8 @@ class CostModel:
             demands += self.stream_demands(op, stream.nbytes(chunk.tokens), chunk, is_pinned, beside_us)
             if stream.chosen_experts(chunk.tokens):
                 demands += self.copy_demands(0)  # the host reads which they are
+        if isinstance(op, Attention) and op in segment.borrowers:
+            demands += self.borrowing_demands(op.cache, chunk)
         return demands
 
     def is_pipelined(self, schedule: Schedule) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common.device_names import CPU
-from ..common.engines import LLAMA_CPP
+from ..common.engines import LLAMA_CPP, WORKBENCH
 from ..placement import Placement, Rule
 from .budgets import Memory
 from .candidates import Pricer
@@ -71,7 +71,8 @@ class Estimates:
         _, setting, aim = trial
         if (gpu, setting, aim) not in self._prices:
             costs, chunks = self.pricer.costs.on(gpu), self.problem.work.chunks(aim, setting.batch)
-            prices = price_stages(self.stages, costs, chunks, setting.offload_batch, setting.is_pinned)
+            borrows = costs.engine == WORKBENCH and not setting.kv_on_cpu  # -nkvo may leave no slot to borrow
+            prices = price_stages(self.stages, costs, chunks, setting.offload_batch, setting.is_pinned, borrows)
             self._prices[gpu, setting, aim] = settle_caches(prices, setting.kv_on_cpu)
         return self._prices[gpu, setting, aim]
 

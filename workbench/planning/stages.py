@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from ..hardware.costs import Chunk, CostModel, runs_in
 from ..model import Tensor
-from ..opset import Embed, Linear, Op, Value
+from ..opset import CacheOrState, Embed, Linear, Op, Value
 from ..program import Program
 from ..schedule import Schedule
+from ..schedule.borrowing import borrowable_caches
 from .solver import Site, StagePrice
 
 # The matrices that a rule may move. Norms, routers and attention follow -ngl, as llama.cpp would have them do anyway.
@@ -26,6 +27,7 @@ class Stage:
     ops: list[Op] = field(default_factory=list)
     nbytes: int = 0  # of VRAM, if it is on the GPU
     may_begin: bool = False  # whether the blocks of -ngl can begin here
+    borrowed: CacheOrState | None = None  # its cache, if our engine's prefill takes that along with the block
     kind: int = 0  # stages of one kind take the same time
 
 
@@ -51,8 +53,12 @@ def cut_stages(all_on_gpu: Schedule) -> list[Stage]:
             stage.nbytes += unread.pop(stage.layer, 0)
     _mark_beginnings(stages)
     kinds: dict[object, int] = {}
+    borrowable = borrowable_caches(ops, all_on_gpu.capacity)
     for stage in stages:
-        stage.kind = kinds.setdefault((stage.site, *map(_what_it_costs_by, stage.ops)), len(kinds))
+        if (cache := stage.ops[0].cache_or_state) in borrowable:
+            stage.borrowed = cache
+        kind = stage.site, stage.borrowed is None, *map(_what_it_costs_by, stage.ops)
+        stage.kind = kinds.setdefault(kind, len(kinds))
     return stages
 
 
@@ -113,14 +119,22 @@ def _mark_beginnings(stages: list[Stage]) -> None:
 
 
 def price_stages(
-    stages: Sequence[Stage], costs: CostModel, chunks: Sequence[Chunk], offload_batch: int | None, is_pinned: bool
+    stages: Sequence[Stage],
+    costs: CostModel,
+    chunks: Sequence[Chunk],
+    offload_batch: int | None,
+    is_pinned: bool,
+    borrows: bool = False,
 ) -> list[StagePrice]:
-    """Return the time that `chunks` spend in each stage on either device, and last in delivering the logits."""
+    """Return the time that `chunks` spend in each stage on either device, and last in delivering the logits.
+
+    With `borrows`, an offloaded prefill attends on the GPU wherever a stage's cache allows it.
+    """
     prices = []
     ns_by_kind: dict[int, list[int]] = {}
     for stage in stages:
         if stage.kind not in ns_by_kind:
-            by_chunk = [_stage_us(stage, costs, chunk, offload_batch, is_pinned) for chunk in chunks]
+            by_chunk = [_stage_us(stage, costs, chunk, offload_batch, is_pinned, borrows) for chunk in chunks]
             ns_by_kind[stage.kind] = [round(1e3 * sum(times)) for times in zip(*by_chunk, strict=True)]
         cpu_ns, gpu_ns, crossing_ns = ns_by_kind[stage.kind]
         prices.append(StagePrice(stage.site, stage.nbytes, cpu_ns, gpu_ns, crossing_ns, stage.may_begin))
@@ -131,7 +145,7 @@ def price_stages(
 
 
 def _stage_us(
-    stage: Stage, costs: CostModel, chunk: Chunk, offload_batch: int | None, is_pinned: bool
+    stage: Stage, costs: CostModel, chunk: Chunk, offload_batch: int | None, is_pinned: bool, borrows: bool
 ) -> tuple[float, float, float]:
     """Return the time with the stage's weights on the CPU, with them on the GPU, and of crossing into it."""
     first = stage.ops[0]
@@ -142,6 +156,8 @@ def _stage_us(
     is_offloaded = offload_batch is not None and chunk.tokens >= offload_batch
     if not is_offloaded or stage.site == Site.HOST:
         return on_cpu, on_gpu, crossing
+    if borrows and stage.borrowed:
+        return on_gpu + costs.us(costs.borrowing_demands(stage.borrowed, chunk), chunk), on_gpu, 0
     if stage.site == Site.CACHE:  # its neighbours are on the GPU in any case
         on_cpu = costs.us(costs.host_cache_demands(first, chunk), chunk)
         on_cpu += sum(costs.op_us(op, "cpu", chunk) for op in stage.ops[1:])

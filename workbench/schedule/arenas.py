@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from ..common.device_names import CPU
 from ..common.units import round_up
-from ..opset import Value
+from ..opset import Op, Value
 from ..program import Program
-from .segments import Segment, Transfer, WeightStream
+from .segments import Segment, Transfer
 
 ALIGNMENT = 256
 PINNED = "pinned"  # the arena for host values that a copy reads or writes
@@ -30,7 +30,7 @@ def lay_out(program: Program, segments: list[Segment], batch: int) -> Layout:
     lives: dict[Held, list[int]] = {(program.tokens, CPU): [0, 0]}  # first and last step
     crossing: set[Held] = set()
     steps = [
-        (step, segment.device) for segment in segments for step in segment.steps if not isinstance(step, WeightStream)
+        (step, segment.device) for segment in segments for step in segment.steps if isinstance(step, Op | Transfer)
     ]
     for time, (step, device) in enumerate(steps):
         if isinstance(step, Transfer):

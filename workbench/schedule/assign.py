@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ..common.device_names import CPU
 from ..model import Tensor
-from ..opset import Embed, Linear, Op, Value
+from ..opset import Embed, KVSpec, Linear, Op, Value
 from ..placement import Placement
 from ..program import Program
 from ..program.blocks import LOOKUP
@@ -27,8 +28,13 @@ class Assignment:
     naive: set[Op]
 
 
-def assign(program: Program, placement: Placement, offload_to: str | None = None) -> Assignment:
-    """With `offload_to`, weights that the CPU holds are streamed to that GPU wherever a whole batch meets them."""
+def assign(
+    program: Program, placement: Placement, offload_to: str | None = None, borrowed: Collection[KVSpec] = ()
+) -> Assignment:
+    """With `offload_to`, weights that the CPU holds are streamed to that GPU wherever a whole batch meets them.
+
+    That GPU also attends over the `borrowed` caches.
+    """
     bound: list[str | None] = []
     streamed: set[Tensor] = set()
     naive: dict[Op, str] = {}
@@ -36,6 +42,8 @@ def assign(program: Program, placement: Placement, offload_to: str | None = None
         device, residency = _bound_site(op, placement, program.blocks)
         if offload_to and device == CPU and op.weights and not isinstance(op, Embed) and not op.outputs[0].last_only:
             device, residency = offload_to if isinstance(op, Linear) else None, "stream"
+        if op.cache_or_state in borrowed:
+            device = offload_to
         if residency == "stream":
             streamed.update(op.tensors)
         if residency == "naive" and device:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from ..placement import Placement
 from ..program import Program
 from .arenas import ALIGNMENT, PINNED, Layout, lay_out
 from .assign import assign
+from .borrowing import borrowable_caches
 from .expert_cache import ExpertPool, expert_pool, share_experts, with_experts_on_gpu
 from .fuse import fuse
 from .residency import CONTEXT_PADDING, with_storage
@@ -112,8 +113,14 @@ class Schedule:
         )
 
     def caches(self, device: str) -> list[CacheOrState]:
-        """KV caches and recurrent states."""
-        return list(dict.fromkeys(op.cache_or_state for op in self.ops(device) if op.cache_or_state))
+        """The KV caches and recurrent states that `device` holds."""
+        used = dict.fromkeys(op.cache_or_state for op in self.ops(device) if op.cache_or_state)
+        return [cache for cache in used if device == CPU or cache not in self.borrowed]
+
+    @cached_property
+    def borrowed(self) -> set[CacheOrState]:
+        """The host's caches that a GPU copies in an offloaded prefill. They are pinned."""
+        return {op.cache for variant in self.variants for segment in variant.segments for op in segment.borrowers}
 
     def routers(self, device: str) -> list[Routing]:
         return list(dict.fromkeys(op.routing for op in self.ops(device) if isinstance(op, Route)))
@@ -124,7 +131,12 @@ class Schedule:
     def scratch(self, device: str) -> dict[str, int]:
         """The sizes of a device's scratch buffers, activations first."""
         needs = [(op, v.batch) for v in self.variants for s in v.segments if s.device == device for op in s.ops]
-        slots = [sum(round_up(t.nbytes, ALIGNMENT) for t in stream.tensors) for stream in self.streams(device)]
+        slots = [slot_bytes(stream) for stream in self.streams(device)]
+        for segment in self._segments(device):  # a borrowed cache lies behind the weights that are streamed for its op
+            slots += [
+                slot_bytes(segment.streams.get(op)) + round_up(op.cache.nbytes(self.capacity), ALIGNMENT)
+                for op in segment.borrowers
+            ]
         return {
             "activations": self.arena_bytes(device),
             "workspace": max(workspace_bytes(op, tokens) for op, tokens in needs),
@@ -136,7 +148,8 @@ class Schedule:
         buffers = []
         for cache in self.caches(device):
             kind = "kv" if isinstance(cache, KVSpec) else "state"
-            buffers.append(Buffer(device, kind, cache.layer, cache.name, cache.allocated_bytes(self.capacity)))
+            nbytes = cache.allocated_bytes(self.capacity)
+            buffers.append(Buffer(device, kind, cache.layer, cache.name, nbytes, pinned=cache in self.borrowed))
         return buffers
 
     def buffers(self) -> list[Buffer]:
@@ -156,10 +169,24 @@ class Schedule:
         return buffers
 
 
+def slot_bytes(stream: WeightStream | None) -> int:
+    return sum(round_up(tensor.nbytes, ALIGNMENT) for tensor in stream.tensors) if stream else 0
+
+
 def build_schedule(
-    program: Program, placement: Placement, context: int, batch: int, fused: bool, expert_cache: bool = False
+    program: Program,
+    placement: Placement,
+    context: int,
+    batch: int,
+    fused: bool,
+    expert_cache: bool = False,
+    borrows_caches: bool = False,
 ) -> Schedule:
-    """With `expert_cache`, the placement's cache is our engine's. Without, it is left to whoever prices llama.cpp's."""
+    """The last two are for our engine. Whoever prices llama.cpp adds its own ways to the schedule without them.
+
+    With `expert_cache`, the placement's cache is in the schedule. With `borrows_caches`, an offloaded prefill attends
+    on the GPU where it can.
+    """
     batch, capacity = min(batch, context), round_up(context, CONTEXT_PADDING)
     program = with_storage(program, placement, capacity, batch)
     threshold = placement.offload_batch
@@ -167,8 +194,8 @@ def build_schedule(
     if pool:
         pool = replace(pool, is_offloading=threshold is not None and batch >= threshold)
 
-    def variant(offload_to: str | None, most_tokens: int) -> Schedule:
-        chosen = assign(program, placement, offload_to)
+    def variant(offload_to: str | None, most_tokens: int, borrowed: Collection[KVSpec] = ()) -> Schedule:
+        chosen = assign(program, placement, offload_to, borrowed)
         placed, streamed = list(zip(program.ops, chosen.devices, strict=True)), chosen.streamed
         if pool:
             placed = with_experts_on_gpu(pool, placed)
@@ -179,7 +206,7 @@ def build_schedule(
             placed = fuse(placed, chosen.naive, streamed)
         if pool:
             placed = share_experts(pool, placed, is_offloaded=offload_to is not None)
-        segments = cut_segments(program, placed, streamed, chosen.naive)
+        segments = cut_segments(program, placed, streamed, chosen.naive, borrowed)
         layout = lay_out(program, segments, most_tokens)
         return Schedule(program, placement, segments, layout, capacity, most_tokens, pool=pool)
 
@@ -187,7 +214,12 @@ def build_schedule(
     if plain.gpu is None or threshold is None or batch < threshold:
         return plain
     # As in llama.cpp, the first card of -dev gets all that is offloaded, even if it has no layers.
-    offloaded = variant(placement.gpu if placement.gpus else plain.gpu, batch)
+    gpu = placement.gpu if placement.gpus else plain.gpu
+    borrowed: set[KVSpec] = set()
+    if borrows_caches and threshold > 1:  # a single token's attention reads its cache before the op ahead has ended
+        borrowed = borrowable_caches(plain.ops(CPU), capacity, pool.matrices if pool else ())
+        borrowed = {cache for cache in borrowed if placement.layer_device(cache.layer, program.blocks) in (CPU, gpu)}
+    offloaded = variant(gpu, batch, borrowed)
     if _count_streams(offloaded) == _count_streams(plain) and not pool:
         return plain
     return replace(

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 from ..common.device_names import CPU
 from ..model import Tensor
-from ..opset import Combine, Experts, Op, Routing, Value
+from ..opset import Attention, Combine, Experts, KVSpec, Op, Routing, Value
 from ..opset.experts import MISSED
 from ..opset.operands import VALUE_BYTES
 from ..program import Program
@@ -66,7 +66,19 @@ class WeightStream:
         return [weights]
 
 
-Step = Op | Transfer | WeightStream
+@dataclass(frozen=True)
+class CacheCopy:
+    """Rows of a cache on the host, over which a GPU attends: first those that the op reads, then those that it adds."""
+
+    op: Attention
+    direction: str
+
+    def copies(self, tokens: int) -> list[PredictedCopy]:
+        """At position 0, where there is nothing to read."""
+        return [(self.direction, "kv", self.op.cache.nbytes(1) * tokens if self.direction == "d2h" else 0)]
+
+
+Step = Op | Transfer | WeightStream | CacheCopy
 
 
 @dataclass
@@ -79,10 +91,18 @@ class Segment:
     uploads: list[Transfer] = field(default_factory=list)
     downloads: list[Transfer] = field(default_factory=list)
     streams: dict[Op, WeightStream] = field(default_factory=dict)
+    borrowers: list[Attention] = field(default_factory=list)  # the ops whose caches are on the host
 
     @property
     def steps(self) -> list[Step]:
-        body = [step for op in self.ops for step in (self.streams.get(op), op) if step]
+        body: list[Step] = []
+        for op in self.ops:
+            if op in self.streams:
+                body.append(self.streams[op])
+            if isinstance(op, Attention) and op in self.borrowers:
+                body += [CacheCopy(op, "h2d"), op, CacheCopy(op, "d2h")]
+            else:
+                body.append(op)
         return [*self.uploads, *body, *self.downloads]
 
 
@@ -93,7 +113,11 @@ def shared_routings(segments: list[Segment]) -> list[Routing]:
 
 
 def cut_segments(
-    program: Program, placed: list[tuple[Op, str]], streamed: Collection[Tensor] = (), naive: Collection[Op] = ()
+    program: Program,
+    placed: list[tuple[Op, str]],
+    streamed: Collection[Tensor] = (),
+    naive: Collection[Op] = (),
+    borrowed: Collection[KVSpec] = (),
 ) -> list[Segment]:
     segments: list[Segment] = []
     made_on = {program.tokens: CPU}
@@ -124,6 +148,8 @@ def cut_segments(
         if segment.naive:
             op = _round_trip(op, segment, program)
         segment.ops.append(op)
+        if isinstance(op, Attention) and op.cache in borrowed:
+            segment.borrowers.append(op)
         if absent := tuple(t for t in op.tensors if device != CPU and (segment.naive or t in streamed)):
             segment.streams[op] = WeightStream(op, absent)
     if not is_on(program.logits, CPU):

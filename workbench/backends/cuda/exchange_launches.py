@@ -8,8 +8,8 @@ from .sources import KERNELS, MAX_BLOCK_THREADS, KernelSpec
 
 _FETCH_THREADS: int = CDefinitions(KERNELS / "exchange.cuh").FETCH_THREADS
 # Enough to fill a link. Those that run beside other work leave most SMs to it.
-_MOST_BLOCKS = {"fetch_tensor": 22, "fetch": 22, "fetch_misses": 96}
-_SHARE_OF_SMS = {"fetch_tensor": 1 / 6, "fetch": 1 / 6, "fetch_misses": 1}
+_MOST_BLOCKS = {"fetch_tensor": 22, "fetch": 22, "fetch_misses": 96, "copy_cache_rows": 32}
+_SHARE_OF_SMS = {"fetch_tensor": 1 / 6, "fetch": 1 / 6, "fetch_misses": 1, "copy_cache_rows": 1 / 2}
 
 
 def _spec(function: str, args: str, threads: int) -> KernelSpec:
@@ -25,6 +25,7 @@ EXCHANGE_KERNELS = {
         _spec("fetch", "FetchArgs", _FETCH_THREADS),
         _spec("fetch_tensor", "FetchTensorArgs", _FETCH_THREADS),
         _spec("fetch_misses", "FetchMissesArgs", _FETCH_THREADS),
+        _spec("copy_cache_rows", "CacheRowsArgs", _FETCH_THREADS),
     )
 }
 

@@ -1,4 +1,4 @@
-// The GPU's side of exchange_args.h: rows that cross behind a flag, and weights read straight from pinned memory.
+// The GPU's side of exchange_args.h: rows that cross behind a flag, and weights and caches read straight from pinned memory.
 // Any number of blocks and threads gives the same result.
 #pragma once
 
@@ -146,4 +146,27 @@ DEVICE void fetch_misses(const FetchMissesArgs &a, const Frame &frame) {
 DEVICE void fetch_tensor(const FetchTensorArgs &a, const Frame &frame) {
     Span span(frame);
     fetch_matrix(a.stack, 0, (u8 *)a.target, 0, gridDim.x);
+}
+
+// By the whole grid: `count` rows of each head, from slot `first` on and around the end.
+template <class Word> DEVICE void copy_plane(const CacheRowsArgs &a, u64 offset, int row_bytes, int first, int count) {
+    const Word *source = (const Word *)((const u8 *)a.source + offset);
+    Word *target = (Word *)((u8 *)a.target + offset);
+    u64 row = row_bytes / sizeof(Word), run = count * row, head = a.slots * row;
+    for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < a.heads * run; i += gridDim.x * blockDim.x) {
+        u64 at = i / run * head + (first * row + i % run) % head;
+        target[at] = source[at];
+    }
+}
+
+DEVICE void copy_cache_rows(const CacheRowsArgs &a, const Frame &frame) {
+    Span span(frame);
+    int position = control_of(frame)->position, earlier = min(a.earlier, position);
+    int first = (position - earlier) % a.slots, count = earlier + a.tokens;
+    u64 offset = 0;
+    for (int row_bytes : a.row_bytes) {
+        if ((offset | row_bytes) % 16 == 0) copy_plane<uint4>(a, offset, row_bytes, first, count);
+        else copy_plane<u16>(a, offset, row_bytes, first, count);
+        offset += (u64)a.heads * a.slots * row_bytes;
+    }
 }
