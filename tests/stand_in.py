@@ -175,6 +175,8 @@ class StandInQueue(CpuQueue):
             if isinstance(copy, WeightCopy):
                 self._backend.stream(copy)
             else:
+                edges = [edge for first, size in self._backend.registered.items() for edge in (first, first + size)]
+                assert not any(0 < edge - copy.source < copy.nbytes for edge in edges), "CUDA refuses such a copy"
                 self._backend.copy(copy)
             if stamp is not None:
                 self._stamps[self._stamp_base + stamp + np.arange(2)] = start, time.perf_counter_ns()

@@ -82,6 +82,18 @@ def test_a_weight_that_an_op_borrowed_does_not_keep_a_closed_decoders_memory(gpu
     assert np.array_equal(wb.ops.linear(x, weight, device="cuda:0").numpy(), borrowed) and weight in gpu.weights
 
 
+def test_a_streamed_weight_may_share_a_page_with_one_that_another_decoder_pinned(gpu):
+    model = wb.load(TINY)
+    expected = build_program(model).reference(TOKENS)[-1]
+    copies = []
+    with wb.Decoder(model, "-ot ffn_gate=CPU") as first, wb.Decoder(model, "-ot ffn_up=CPU") as second:
+        for decoder in (first, second):
+            with wb.profile.record() as profile:
+                assert nmse(decoder.prefill(TOKENS), expected) <= 5e-3
+            copies.append(profile.transfers().query("kind == 'weight'")["count"].sum())
+    assert copies == [3, 6]  # the last block's FFN takes a single token, on the CPU
+
+
 def test_streamed_experts_cross_only_when_chosen(gpu):
     with wb.Decoder(TINY_MOE, "-ot exps=CUDA0:stream") as decoder, wb.profile.record() as profile:
         decoder.step(1)

@@ -216,6 +216,10 @@ class Backend(ABC):
         """The Stack by which a GPU fetches one of so many equal parts of a pinned tensor."""
         raise NotImplementedError
 
+    def keeps_file_order(self, tensor: Tensor) -> bool:
+        """Whether the device holds the tensor's bytes as the file has them."""
+        return True
+
     @abstractmethod
     def open_queue(self, threads: int) -> Queue: ...
 

@@ -5,12 +5,13 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import pairwise
 
 from ..common.topology import ram_bytes
 from ..common.units import format_size, round_up
 from ..errors import OutOfMemoryError
 from ..model import Tensor
-from .base import Block
+from .base import Block, Copy
 
 PINNED_SHARE_OF_RAM = 0.7  # pinned memory cannot be paged out, so the rest is left to the system
 
@@ -26,6 +27,14 @@ def page_spans(tensors: Iterable[Tensor]) -> list[Span]:
             start, end = spans[-1][0], max(spans.pop()[1], end)
         spans.append((start, end))
     return spans
+
+
+def pinned_copies(tensor: Tensor, target: int, pins: Iterable[Block]) -> Iterator[Copy]:
+    """Yield the copies of a pinned tensor to `target`. The driver refuses one that spans pages pinned separately."""
+    start = tensor.data.ctypes.data
+    cuts = sorted({pin.address - start for pin in pins if 0 < pin.address - start < tensor.nbytes})
+    for first, end in pairwise([0, *cuts, tensor.nbytes]):
+        yield Copy("h2d", target + first, start + first, end - first)
 
 
 class PinnedPages:

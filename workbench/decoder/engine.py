@@ -175,6 +175,7 @@ class Engine:
             arenas=self._arenas,
             residences=self.residences,
             pinned=self.pinned,
+            pins=self._pins,
             homes=homes,
             choices=self.choices if kind.keeps_choices else None,
             replay=self.replay if kind.forced else None,

@@ -11,6 +11,7 @@ import numpy as np
 from ..backends.args import EXCHANGE
 from ..backends.base import Block, Copy, Fetch, HostBlock, Resident, WeightCopy
 from ..backends.lowering import Addresses, lower
+from ..backends.pinning import pinned_copies
 from ..common.device_names import CPU
 from ..common.units import round_up
 from ..errors import WorkbenchWarning
@@ -79,6 +80,7 @@ class PassBuilder:
     arenas: Arenas
     residences: dict[str, Residence]
     pinned: set[Tensor]
+    pins: list[Block]  # the pages of those
     homes: ExpertHomes | None
     choices: Choices | None
     replay: Replay | None
@@ -204,17 +206,23 @@ class PassBuilder:
             label = transfer_label("d2h", "activation", home.device, chosen.nbytes, op.layer)
             yield label, Copy("d2h", chosen.ctypes.data, expert_numbers, chosen.nbytes)
         elif self.pinned.issuperset(stream.tensors):
-            backend = home.backend
-            fetches = (EXCHANGE.FetchTensorArgs(backend.stack(tensor), address) for tensor, address in targets)
-            label = transfer_label("h2d", "weight", home.device, stream.nbytes(tokens), op.layer, len(targets))
-            yield (
-                replace(label, impl=BY_KERNEL),
-                Fetch(tuple(backend.exchange_call("fetch_tensor", a) for a in fetches)),
-            )
+            yield self._pinned_stream(stream, targets, home)
             return
         work = WeightCopy(targets, chosen)
         copies = home.backend.count_copies(work)
         yield transfer_label("h2d", "weight", home.device, stream.nbytes(tokens), op.layer, copies), work
+
+    def _pinned_stream(
+        self, stream: WeightStream, targets: tuple[tuple[Tensor, int], ...], home: Residence
+    ) -> LabelledWork:
+        """The GPU's copy engine is faster and takes no SMs, but only a kernel can put the bytes into another order."""
+        backend, nbytes = home.backend, stream.nbytes(self.kind.tokens)
+        label = transfer_label("h2d", "weight", home.device, nbytes, stream.op.layer, len(targets))
+        if all(map(backend.keeps_file_order, stream.tensors)):
+            copies = tuple(copy for tensor, address in targets for copy in pinned_copies(tensor, address, self.pins))
+            return replace(label, copies=len(copies)), Fetch(copies)
+        fetches = (EXCHANGE.FetchTensorArgs(backend.stack(tensor), address) for tensor, address in targets)
+        return replace(label, impl=BY_KERNEL), Fetch(tuple(backend.exchange_call("fetch_tensor", a) for a in fetches))
 
 
 def _is_only_for_logits(step: Step) -> bool:

@@ -35,6 +35,9 @@ class VramBackend(Backend):
         any_experts = None if work.chosen is None else range(len(work.chosen))  # each takes as many pieces
         return sum(1 for _ in _pieces_of(work, any_experts))
 
+    def keeps_file_order(self, tensor: Tensor) -> bool:
+        return tensor.dtype not in BODY
+
     def stack(self, tensor: Tensor, experts: int = 1, offset: int = 0) -> Any:
         return stack_of(tensor, experts, offset, BODY.get(tensor.dtype))
 
