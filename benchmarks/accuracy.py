@@ -65,7 +65,8 @@ def against_nsys(model: wb.Model, out: Path) -> None:
 
 def main() -> None:
     out, model = parser(__doc__).parse_args().out / "accuracy", wb.load(LLAMA_8B)
-    cases = [*((model, placement) for placement in PLACEMENTS), (wb.load(QWEN_30B), "experts-cpu")]
+    with_experts = wb.load(QWEN_30B)
+    cases = [*((model, placement) for placement in PLACEMENTS), (with_experts, "gpu"), (with_experts, "experts-cpu")]
     publish(pd.DataFrame([overhead(*case) for case in cases]), out / "overhead.csv")
     account_and_vram(model, out)
     against_nsys(model, out)

@@ -1,8 +1,10 @@
 """What the benchmark scripts share."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from workbench.benchmark.conditions import describe_machine
@@ -17,6 +19,10 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("out", type=Path, help="the folder for this machine's results")
     return made
+
+
+def speed_figures(rates: Sequence[float]) -> dict[str, float]:
+    return {"tokens_per_s": float(np.median(rates)), "noise_pct": float(100 * np.std(rates, ddof=1) / np.mean(rates))}
 
 
 def publish(table: pd.DataFrame, path: Path) -> None:

@@ -23,16 +23,19 @@ from workbench.common.device_names import CPU, FIRST_GPU
 from workbench.common.engines import LLAMA_CPP, WORKBENCH
 from workbench.common.formatting import table_text
 from workbench.common.units import MIB
-from workbench.llamacpp.runner import Work, run_placement
+from workbench.llamacpp.builds import BATCHED_BENCH
+from workbench.llamacpp.export import server_arguments
+from workbench.llamacpp.programs import program_beside
 from workbench.profile import Profile, timers
 from workbench.program import build_program
 from workbench.schedule import build_schedule
 
-from .common import GPT_OSS_20B, QWEN_30B, QWEN_35B, parser
+from .common import GPT_OSS_20B, QWEN_30B, QWEN_35B, parser, speed_figures
+from .llama_batches import time_replies
 from .planner_rows import Rows
 
 MODELS = (f"{QWEN_30B}:skewed", QWEN_30B, f"{GPT_OSS_20B}:skewed", f"{QWEN_35B}:skewed")
-SHARES, CPU_SHARES = (0.25, 0.5), (0, 0.35)  # on the 30B-A3B shape, a CPU share of 0.7 is slower
+SHARES, CPU_SHARES = (0.25, 0.5), (0, 0.35, 0.5, 0.7)
 _CONTEXT, _BATCH, _TOKENS, _LLAMA_CPP_REPEATS = 1024, 512, 96, 2
 _ROUNDING_MIB = 4  # the driver rounds allocations up
 _CELL = ["model", "routing", "share"]
@@ -43,16 +46,17 @@ def with_cache(mib: int) -> wb.Placement:
     return wb.Placement.parse(f"--cpu-moe --moe-cache-mib {mib}")
 
 
-def figures(rates: list[float]) -> dict[str, float]:
-    return {"tokens_per_s": float(np.median(rates)), "noise_pct": float(100 * np.std(rates, ddof=1) / np.mean(rates))}
-
-
-def in_llama_cpp(program: str, case: Case, mib: int, cpu_share: float) -> dict[str, Any]:
-    placement = wb.Placement.parse(f"-ngl 999 {with_cache(mib)} -lm none --moe-cache-cpu-share {cpu_share}")
-    work = Work(case.model.path, 0, _TOKENS, 0, _CONTEXT)
-    (test,) = run_placement(program, placement, _BATCH, case.threads, work, _LLAMA_CPP_REPEATS, needs_gpu=True)
-    row = {"engine": LLAMA_CPP, "kind": _CACHE, "flags": str(placement), "vram_bytes": test.vram_bytes}
-    return row | figures(test.rates)
+def in_llama_cpp(llama_bench: str, case: Case, mib: int, cpu_shares: list[float]) -> list[dict[str, Any]]:
+    """Return a row for each CPU share. All of them are in the RAM at once."""
+    if (program := program_beside(llama_bench, BATCHED_BENCH)) is None:
+        raise SystemExit(f"there is no {BATCHED_BENCH} beside {llama_bench}")
+    flags = [f"-ngl 999 {with_cache(mib)} -lm none --moe-cache-cpu-share {share:g}" for share in cpu_shares]
+    start = [program, "-m", str(case.model.path)]
+    commands = [start + server_arguments(wb.Placement.parse(own), _CONTEXT, _BATCH, case.threads) for own in flags]
+    return [
+        {"engine": LLAMA_CPP, "kind": _CACHE, "flags": own, "vram_bytes": vram_bytes} | speed_figures(rates)
+        for own, (rates, vram_bytes) in zip(flags, time_replies(commands, _TOKENS, _LLAMA_CPP_REPEATS), strict=True)
+    ]
 
 
 def held_alone(case: Case) -> int:
@@ -118,7 +122,7 @@ def in_turns(entrants: dict[str, tuple[Case, int]], rounds: int) -> list[dict[st
             of_cache["profiling_pct"] = profiling_pct(decoders[_CACHE], ids)
     return [
         {"engine": WORKBENCH, "kind": kind, "flags": str(case.placement), "vram_bytes": held}
-        | figures(rates[kind])
+        | speed_figures(rates[kind])
         | (of_cache if kind == _CACHE else {})
         for kind, (case, held) in entrants.items()
     ]
@@ -137,7 +141,7 @@ def measure(rows: Rows, source: str, trace: Path | None, options: Any) -> None:
             continue
         mib, found = round(share * sum(tensor.nbytes for tensor in experts) / MIB), []
         if options.llama_bench and routing == "skewed":
-            found = [in_llama_cpp(options.llama_bench, case, mib, cpu_share) for cpu_share in options.cpu_shares]
+            found = in_llama_cpp(options.llama_bench, case, mib, options.cpu_shares)
         vram = max(found, key=lambda row: row["tokens_per_s"])["vram_bytes"] if found else None
         found += in_turns(largest_within(case, mib, vram), options.rounds)
         rows.add([cell | row | {"machine": describe_machine([FIRST_GPU])[0]} for row in found])

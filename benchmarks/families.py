@@ -5,17 +5,16 @@ reads as much in each block as in the whole model, and the experts are still man
 """
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-import workbench as wb
 from workbench.sources.shapes import SHAPES, Shape, ngram_table
-from workbench.sources.synthetic import write_random_model
+from workbench.sources.synthetic import random_layout
+from workbench.sources.writer import write_gguf
 
-from .common import parser, publish
-from .speed import REPEATS, ratios
+from .speed import Comparison, compare, comparing_parser
 
-TARGET = 1.3
 CUTS = {  # blocks and experts
     "qwen3.8-flash-next": (12, 128),
     "minimax-m2": (8, 64),
@@ -34,18 +33,15 @@ def cut(name: str) -> Shape:
 
 
 def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--llama-bench", required=True, help="built natively, with CUDA")
-    options.add_argument("--cases", nargs="+", choices=CUTS, default=list(CUTS))
-    arguments = options.parse_args()
-    for name in arguments.cases:
-        with tempfile.TemporaryDirectory() as folder:
+    options = comparing_parser(__doc__, list(CUTS)).parse_args()
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+
+        def written(name: str) -> Comparison:
             path = Path(folder, f"{name}.gguf")
-            write_random_model(path, f"{name}-cut", cut(name), "Q4_K_M")
-            settings = {"prompt": 0, "tokens": 64, "repeats": REPEATS, "llama_bench": arguments.llama_bench}
-            results = wb.bench(path, "experts-cpu", **settings, out=arguments.out / "families", progress=False)
-        publish(ratios(results), arguments.out / "families.csv")
-    print(*results.notes, f"The target is {TARGET} times llama.cpp's speed.", sep="\n")
+            write_gguf(path, SHAPES[name].architecture, *random_layout(f"{name}-cut", cut(name), "Q4_K_M"))
+            return Comparison(path, "experts-cpu", tokens=32)
+
+        compare(list(pool.map(written, options.cases)), options.out / "families.csv", options)
 
 
 if __name__ == "__main__":

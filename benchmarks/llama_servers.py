@@ -48,6 +48,20 @@ def gpu_memory() -> Any:
     return pynvml.nvmlDeviceGetMemoryInfo(handles[0])
 
 
+def vram_freed_by_killing(process: subprocess.Popen[Any]) -> int | None:
+    """That is its peak, since llama.cpp's memory only grows. Return None if it had already ended."""
+    was_running, before = process.poll() is None, gpu_memory().used
+    process.kill()
+    process.wait()
+    last, deadline = before, time.monotonic() + _RELEASE_SECONDS
+    while was_running and time.monotonic() < deadline:
+        time.sleep(2 * _POLL_SECONDS)
+        if (used := gpu_memory().used) == last < before:
+            return before - used
+        last = used
+    return None
+
+
 def _unused_port() -> int:
     """A server that is still starting has not bound its port yet."""
     while True:
@@ -116,17 +130,8 @@ class LlamaServer:
             connection.close()
 
     def stop(self) -> int | None:
-        """Return the VRAM that this frees, if it still ran. That is its peak, since llama.cpp's memory only grows."""
+        """Return the VRAM that it held, if it still ran."""
         if self._log.closed:
             return None
-        was_running, before = self._process.poll() is None, gpu_memory().used
-        self._process.kill()
-        self._process.wait()
         self._log.close()
-        last, deadline = before, time.monotonic() + _RELEASE_SECONDS
-        while was_running and time.monotonic() < deadline:
-            time.sleep(2 * _POLL_SECONDS)
-            if (used := gpu_memory().used) == last < before:
-                return before - used
-            last = used
-        return None
+        return vram_freed_by_killing(self._process)
