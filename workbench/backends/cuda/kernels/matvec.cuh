@@ -165,7 +165,7 @@ template <class F, bool NORM> DEVICE float add_eights(const LinearArgs &a, const
         typename F::Raw raw[2] = {F::load(rows[0], at), F::load(rows[1], at)};
         float x[8], norm[8];
         load_floats8(input + at, x);
-        if (NORM) {
+        if (NORM && a.norm) {  // without the second test, the compiler puts loads behind this arithmetic
             load_floats8(a.norm + at, norm);
             UNROLL for (int i = 0; i < 8; i++) squares += x[i] * x[i], x[i] *= norm[i];
         }
@@ -186,10 +186,10 @@ template <class F, bool GATED> DEVICE void multiply_dense(Pairs<F, GATED, WARP> 
         auto added = pairs.addends(set);
         Row rows[2] = {pairs.locate(set, 0), pairs.locate(set, 1)};
         float sums[2] = {}, squares = 0;
-        if (a.columns % 8 == 0 && a.norm) {
-            squares = add_eights<F, true>(a, rows, input, sums);
-        } else if (a.columns % 8 == 0) {
+        if (a.columns % 8 == 0 && !a.norm) {
             add_eights<F, false>(a, rows, input, sums);
+        } else if (a.columns % 8 == 0) {
+            squares = add_eights<F, true>(a, rows, input, sums);
         } else {
             for (int at = lane_id(); at < a.columns; at += WARP) {
                 squares += input[at] * input[at];
