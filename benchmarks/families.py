@@ -5,13 +5,11 @@ reads as much in each block as in the whole model, and the experts are still man
 """
 
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from workbench.sources.shapes import SHAPES, Shape, ngram_table
-from workbench.sources.synthetic import random_layout
-from workbench.sources.writer import write_gguf
+from workbench.sources.synthetic import write_random_model
 
 from .speed import Comparison, compare, comparing_parser
 
@@ -34,14 +32,13 @@ def cut(name: str) -> Shape:
 
 def main() -> None:
     options = comparing_parser(__doc__, list(CUTS)).parse_args()
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-
-        def written(name: str) -> Comparison:
+    with tempfile.TemporaryDirectory() as folder:
+        comparisons = []
+        for name in options.cases:
             path = Path(folder, f"{name}.gguf")
-            write_gguf(path, SHAPES[name].architecture, *random_layout(f"{name}-cut", cut(name), "Q4_K_M"))
-            return Comparison(path, "experts-cpu", tokens=32)
-
-        compare(list(pool.map(written, options.cases)), options.out / "families.csv", options)
+            write_random_model(path, f"{name}-cut", cut(name), "Q4_K_M")
+            comparisons.append(Comparison(path, "experts-cpu", tokens=32))
+        compare(comparisons, options.out / "families.csv", options)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Times replies in several llama-batched-bench processes, which load side by side and then run one after the other."""
 
 import json
-import re
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -11,15 +10,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from workbench.llamacpp.export import FILLING_TOKENS
-from workbench.llamacpp.programs import failure_cause, program_environment
+from workbench.llamacpp.programs import program_environment
+from workbench.llamacpp.runner import batched_results
 
 from .llama_servers import vram_freed_by_killing
 
-_ROW = re.compile(r'\{"n_kv_max".*\}')
-_BEFORE = (
-    1,
-    FILLING_TOKENS,
-)  # replies that are not timed: the pause comes after the first, and the second fills a cache
+# Replies that are not timed: the pause comes after the first, and the second fills a cache.
+_BEFORE = (1, FILLING_TOKENS)
 
 
 class Replies(NamedTuple):
@@ -28,13 +25,9 @@ class Replies(NamedTuple):
 
 
 def _rates(process: subprocess.Popen[str]) -> Iterator[float]:
-    log = []
-    for line in process.stdout or ():
-        if row := _ROW.search(line):
-            yield json.loads(row[0])["speed_tg"]
-        else:
-            log.append(line)
-    raise SystemExit(f"llama-batched-bench ended with status {process.wait()}: {failure_cause(log)}")
+    for result in batched_results(process):
+        yield json.loads(result)["speed_tg"]
+    raise SystemExit("llama-batched-bench ended before it had timed every reply")
 
 
 def _paused_once_loaded(process: subprocess.Popen[str]) -> Iterator[float]:

@@ -237,23 +237,29 @@ class _Row(NamedTuple):
     reply_us: float
 
 
+def batched_results(process: subprocess.Popen[str]) -> Iterator[str]:
+    """Yield the JSON of each row as llama-batched-bench prints it. If it then fails, raise with the cause."""
+    log = []
+    for line in process.stdout or ():
+        if result := _BATCHED_RESULT.search(line):
+            yield result[0]
+        else:
+            log.append(line)
+    if status := process.wait():
+        raise WorkbenchError(f"{BATCHED_BENCH} ended with status {status}: {failure_cause(log)}")
+
+
 def _batched_rows(command: Sequence[str], variables: Mapping[str, str]) -> tuple[list[_Row], int | None]:
     """Run llama-batched-bench to its end. Return its rows, and the most VRAM that it held as it printed one."""
     watch, vram_bytes = VramWatch(), 0
-    results, log = [], []
+    results = []
     with _start(BATCHED_BENCH, command, variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:
-            for line in process.stdout or ():
-                if result := _BATCHED_RESULT.search(line):
-                    vram_bytes = max(vram_bytes, watch.read(process.pid) or 0)
-                    results.append(result[0])
-                else:
-                    log.append(line)
-            status = process.wait()
+            for result in batched_results(process):
+                vram_bytes = max(vram_bytes, watch.read(process.pid) or 0)
+                results.append(result)
         finally:
             process.kill()
-    if status:
-        raise WorkbenchError(f"{BATCHED_BENCH} ended with status {status}: {failure_cause(log)}")
     try:
         rows = [_Row(row["pp"], 1e6 * row["t_pp"], 1e6 * row["t_tg"]) for row in map(json.loads, results)]
     except (KeyError, TypeError, ValueError):
