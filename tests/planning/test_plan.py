@@ -87,9 +87,16 @@ def test_depth_moves_attention_to_the_gpu_and_context_does_not_change_the_time(m
         return found.layout.query("part == 'KV' and device != 'cpu'")["bytes"].sum()
 
     assert kv_on_gpu(0) < kv_on_gpu(16000)
-    short, long = (wb.predict(models["dense"], "-ngl 6", context, 512, MACHINE).iloc[0] for context in (1024, 4096))
+
+    def predicted(flags, *contexts):
+        return (wb.predict(models["dense"], flags, context, 512, MACHINE).iloc[0] for context in contexts)
+
+    short, long = predicted("-ngl 6", 1024, 32768)
     assert short["predicted_tokens_per_s"] == long["predicted_tokens_per_s"]
-    assert long["predicted_vram_bytes"] - short["predicted_vram_bytes"] == 5 * (4096 - 1024) * 4096
+    # An offloaded prefill borrows only caches that fit a slot, and its scratch is another size where they do not.
+    for flags, context in (("-ngl 6 --no-op-offload", 32768), ("-ngl 6", 4096)):
+        short, long = predicted(flags, 1024, context)
+        assert long["predicted_vram_bytes"] - short["predicted_vram_bytes"] == 5 * (context - 1024) * 4096
 
 
 def test_more_vram_is_never_slower_and_the_plan_says_what_a_gib_buys(models):
