@@ -14,30 +14,34 @@ from .common import LLAMA_8B, QWEN_30B, parser, publish
 
 PLACEMENTS = ["gpu", "-ngl 16", "cpu"]
 SECONDS, LEAST_PAIRS = 3.0, 150
+DEPTH, CONTEXT = 64, 256
 
 
 def overhead(model: wb.Model, placement: str) -> dict[str, object]:
     """Single tokens with the profile on and off in turns, so that both see the same machine."""
     profile = wb.profile.Profile()
-    with wb.Decoder(model, placement, context=256) as decoder:
+    with wb.Decoder(model, placement, context=CONTEXT) as decoder:
 
         def turn(profiled: bool) -> float:
-            decoder.reset(64)
+            if decoder.position == CONTEXT:  # a token at the same position as the last would save a launch
+                decoder.reset(DEPTH)
             with timers.recording_into(profile if profiled else None):
                 started = time.perf_counter()
                 decoder.step(1, copy=False)
                 return time.perf_counter() - started
 
-        decoder.fill_random(64)
+        decoder.fill_random(DEPTH)
         turn(False), turn(True)
-        ratios: list[float] = []
+        pairs: list[tuple[float, float]] = []
         deadline = time.perf_counter() + SECONDS
-        while time.perf_counter() < deadline or len(ratios) < LEAST_PAIRS:
-            seconds = {profiled: turn(profiled) for profiled in ((True, False) if len(ratios) % 2 else (False, True))}
-            ratios.append(seconds[True] / seconds[False])
-    low, median, high = 100 * (np.percentile(ratios, [25, 50, 75]) - 1)
-    case = {"model": model.name, "placement": placement, "pairs": len(ratios)}
-    return case | {"overhead_pct": median, "q25_pct": low, "q75_pct": high}
+        while time.perf_counter() < deadline or len(pairs) < LEAST_PAIRS:
+            seconds = {profiled: turn(profiled) for profiled in ((True, False) if len(pairs) % 2 else (False, True))}
+            pairs.append((seconds[True], seconds[False]))
+    with_profile, without = np.array(pairs).T
+    low, median, high = 100 * (np.percentile(with_profile / without, [25, 50, 75]) - 1)
+    in_all = 100 * (with_profile.sum() / without.sum() - 1)  # with the tokens at which a full buffer of stamps is read
+    case = {"model": model.name, "placement": placement, "pairs": len(pairs), "token_us": 1e6 * np.median(without)}
+    return case | {"overhead_pct": median, "q25_pct": low, "q75_pct": high, "total_overhead_pct": in_all}
 
 
 def account_and_vram(model: wb.Model, out: Path) -> None:

@@ -80,6 +80,20 @@ def test_a_replayed_copy_lies_between_its_neighbours(gpu, placement):
     assert (copies["exposed_us"] >= 0.5 * (copies["end_us"] - copies["start_us"])).all()
 
 
+@pytest.mark.parametrize("model", [TINY, TINY_MOE])
+def test_a_replayed_tokens_ops_take_time_and_do_not_overlap(gpu, model):
+    with wb.Decoder(model, "gpu", context=64) as decoder, wb.profile.record() as profile:
+        for token in range(3):
+            decoder.step(token)
+    records = profile.records().query("category == 'op' and device != 'cpu'")
+    assert records["step"].nunique() == 3
+    for _, ops in records.groupby("step"):
+        start, end = ops["start_us"].to_numpy(), ops["end_us"].to_numpy()
+        assert end.sum() > start.sum() and (end >= start).all() and (start[1:] >= end[:-1]).all()
+        if getattr(gpu, "overlaps_launches", False):
+            assert (start[1:] == end[:-1]).all()
+
+
 def test_stamps_survive_a_full_buffer_and_a_closed_decoder(gpu, monkeypatch):
     monkeypatch.setattr(runner, "STAMP_CAPACITY", 100)
     with wb.profile.record() as profile, wb.Decoder(TINY, "-ngl 3") as decoder:

@@ -69,8 +69,9 @@ class CudaQueue(Queue):
     def _bind(
         self, launch: Launch, start: int = _NO_STAMP, end: int = _NO_STAMP, dependent: bool = False, stream: Any = None
     ) -> NativeCall:
-        frame, function = FRAME.Frame(self._control.address, start, end), self._backend.function(launch.kernel)
-        return bind_launch(launch, function, frame, (stream or self.stream).ptr, dependent)
+        """A `dependent` launch waits on the GPU for the one before, and so its start stamp can end that one's op."""
+        frame = FRAME.Frame(self._control.address, start, end, dependent)
+        return bind_launch(launch, self._backend.function(launch.kernel), frame, (stream or self.stream).ptr, dependent)
 
     def prepare(self, work: Sequence[Work], first_stamp: int | None, repeated: bool) -> Callable[[], None]:
         backend = self._backend
@@ -79,7 +80,7 @@ class CudaQueue(Queue):
         backend.compile(launch.kernel for plan in plans for launch in plan)
         recorded = repeated and all(isinstance(item, Call | Copy) for item in work)
         steps: list[Callable[[], None]] = []
-        dependent = False
+        overlaps, dependent = recorded and backend.overlaps_launches, False
         for index, (item, plan) in enumerate(zip(work, plans, strict=True)):
             start = end = _NO_STAMP
             if first_stamp is not None:
@@ -94,9 +95,11 @@ class CudaQueue(Queue):
             elif isinstance(item, Compound):
                 inner = [self.prepare([step], None, False) if isinstance(step, Call) else step for step in item.steps]
                 steps += [*self._stamp(start), *inner, *self._stamp(end)]
+            if overlaps and index + 1 < len(work) and isinstance(work[index + 1], Call):
+                end = _NO_STAMP
             for launch in plan:
                 steps.append(self._bind(launch, start, end, dependent))
-                start, dependent = _NO_STAMP, recorded and backend.overlaps_launches
+                start, dependent = _NO_STAMP, overlaps
         return self._record(in_turn(steps)) if recorded and len(steps) > 1 else in_turn(steps)
 
     def prepare_stamp(self, stamp: int) -> Callable[[], None]:

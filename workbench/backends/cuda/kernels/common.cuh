@@ -39,23 +39,29 @@ DEVICE u64 *stamps_of(const Frame &frame) { return (u64 *)(control_of(frame) + 1
 
 // Every kernel holds one Span while it works. From sm_90 the kernels of a graph start as soon as an SM has room, several
 // ahead of the one that runs, and load their weights. The constructor waits for the predecessor to finish, so nothing
-// that the graph writes may be touched earlier. An op's time runs from that moment to the end of its last block.
+// that the graph writes may be touched earlier. An op's time runs from that moment to the end of its last block, or to
+// the same moment in a successor that waits so: stamping the end of every block would delay that successor.
 struct Span {
     const Frame &frame;
     int first_stamp = 0;
 
     DEVICE explicit Span(const Frame &frame) : frame(frame) {
-        if (frame.end_stamp >= 0 && threadIdx.x == 0) first_stamp = *(volatile int *)&control_of(frame)->first_stamp;
+        if (takes_start() || (frame.end_stamp >= 0 && threadIdx.x == 0))
+            first_stamp = *(volatile int *)&control_of(frame)->first_stamp;
 #if ARCH >= 900
         asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
         asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-        restart();
+        if (!takes_start()) return;
+        u64 now = clock_ns(), *start = stamps_of(frame) + first_stamp + frame.start_stamp;
+        start[0] = now;
+        if (frame.ends_previous) start[-1] = now;
     }
 
+    DEVICE bool takes_start() const { return frame.start_stamp >= 0 && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0; }
+
     DEVICE void restart() const {
-        if (frame.start_stamp >= 0 && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0)
-            stamps_of(frame)[first_stamp + frame.start_stamp] = clock_ns();
+        if (takes_start()) stamps_of(frame)[first_stamp + frame.start_stamp] = clock_ns();
     }
 
     DEVICE ~Span() {

@@ -15,6 +15,7 @@ typedef struct {
     void *control;
     int start_stamp; /* counted from first_stamp; -1 for none */
     int end_stamp;
+    int ends_previous; /* its start is also the end of the op before, whose stamp lies just before its own */
 } Frame;
 
 typedef struct {
