@@ -18,7 +18,7 @@ from ..support import DATA, TINY, TINY_MOE
 
 DENSE, MOE = "random:llama-8b:Q4_K_M", "random:qwen3-30b-a3b:Q4_K_M"
 LOGS = DATA / "logs"
-SOUND = "llama-server -m m.gguf -ngl 99 --n-cpu-moe 27 -c 16384 -ub 2048 -lm none -t 6"
+SOUND = "llama-server -m m.gguf -ngl 99 --n-cpu-moe 26 -c 16384 -ub 2048 -lm none -t 6"
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -63,16 +63,16 @@ def test_a_sound_command_is_left_alone():
     ("sound", "planted", "cause"),
     [
         ("-ngl 99", "-ngl 48", "a block left behind"),
-        ("--n-cpu-moe 27", "--n-cpu-moe 12", "spilled VRAM"),
-        ("--n-cpu-moe 27", "--cpu-moe", "unused VRAM"),
+        ("--n-cpu-moe 26", "--n-cpu-moe 12", "spilled VRAM"),
+        ("--n-cpu-moe 26", "--cpu-moe", "unused VRAM"),
         ("-t 6", "-t 6 -nkvo", "a cache on the CPU"),
         ("-t 6", "-t 12", "too many threads"),
         ("-t 6", "-t -1", "too many threads"),
         ("-t 6", "-t 2", "too few threads"),
         (" -lm none", "", "unpinned weights"),
         ("-ub 2048", "-ub 128", "a small batch"),
-        ("--n-cpu-moe 27", "-ot ffn_expz=CPU", "a rule that matches nothing"),
-        ("-ngl 99 --n-cpu-moe 27", "-ngl 24", "whole blocks on the CPU"),
+        ("--n-cpu-moe 26", "-ot ffn_expz=CPU", "a rule that matches nothing"),
+        ("-ngl 99 --n-cpu-moe 26", "-ngl 24", "whole blocks on the CPU"),
     ],
 )
 def test_a_planted_cause_comes_first_and_its_remedy_restores_the_speed(sound, planted, cause):

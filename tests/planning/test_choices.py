@@ -143,7 +143,7 @@ def test_the_request_decides_and_the_other_ends_are_shown_beside_it():
 
 def test_a_small_batch_that_lets_everything_onto_the_gpu_is_found():
     found = wb.plan("random:llama-8b", "5.95GiB", machine="h100")
-    assert (found.placement.gpu_layers, found.placement.rules, found.batch) == (33, (), 64)
+    assert (found.placement.gpu_layers, found.placement.rules, found.batch) == (33, (), 128)
 
 
 @pytest.mark.parametrize("gib", [1.6, 2, 2.9])

@@ -108,8 +108,12 @@ def test_the_runtime_row_says_whose_it_is_and_llama_cpp_has_its_own_scratch():
     assert "H200" in unnamed["name"].item()
     assert named["bytes"].item() == wb.Machine.load("h100").engines["workbench"].runtime_bytes
     assert "runtime" not in set(wb.footprint(TINY, "cpu")["kind"])
-    theirs = wb.footprint("random:llama-1b", engine="llama.cpp").query("device != 'cpu'").set_index("name")["bytes"]
-    assert theirs["compute buffer"] >= 512 * 128_256 * 4 and "activations" not in theirs
+    in_server, in_bench = (
+        wb.footprint("random:llama-1b", flags, engine="llama.cpp").query("device != 'cpu'").set_index("name")["bytes"]
+        for flags in ("gpu", "llama-bench -ngl 99")
+    )
+    assert in_bench["compute buffer"] >= 512 * 128_256 * 4 > in_server["compute buffer"]
+    assert "activations" not in in_server
 
 
 def test_llama_cpp_is_given_room_for_a_graph_of_each_offloaded_weight():

@@ -131,9 +131,9 @@ def test_two_budgets_are_two_cards():
         "--gpu",
         "3060 12gb",
         "--vram",
-        "1.1GiB",
+        "1GiB",
         "--vram",
-        "1.1GiB",
+        "1GiB",
         "--context",
         "1024",
     ]

@@ -193,6 +193,16 @@ class Pricer:
         smaller = replace(placement, moe_cache_mib=max(placement.moe_cache_mib - less_mib, 0))
         return smaller if pools_by_layer(self.program, smaller) else placement.without_expert_cache()
 
+    def batch_for_llama_bench(self, candidate: Candidate, context: int, budget: Memory) -> int:
+        """Return the batch, halved until llama-bench has room for its logits, if that helps. It reserves `context`."""
+        problem, placement = self.problem, candidate.placement.without_expert_cache()
+        for halvings in range(candidate.batch.bit_length()):
+            schedule = fused_schedule(self.program, placement, context, candidate.batch >> halvings, LLAMA_CPP)
+            buffers = engine_buffers(schedule, LLAMA_CPP, problem.machine, Server(is_other_program=True), problem.model)
+            if Memory(vram_by_gpu(buffers), 0).fits(budget):
+                return candidate.batch >> halvings
+        return candidate.batch
+
     def price(self, placement: Placement, batch: int) -> Candidate:
         if (placement, batch) not in self._candidates:
             self._candidates[placement, batch] = self._price(placement, batch)

@@ -36,8 +36,7 @@ def engine_buffers(
 ) -> list[Buffer]:
     """Return all that `engine` holds to run `model` by `schedule`. Only llama.cpp has a server."""
     if engine == LLAMA_CPP:
-        # A server that has an expert cache is recent, and llama-bench cannot run one.
-        batch_logits = server.is_other_program or not (server.is_pasted or schedule.placement.moe_cache_mib)
+        batch_logits = server.keeps_batch_logits(is_cached=schedule.placement.moe_cache_mib > 0)
         buffers = llama_cpp_buffers(schedule, batch_logits) + server.buffers(model, schedule)
     else:
         schedule.placement.check_runs_here()

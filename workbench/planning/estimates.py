@@ -8,13 +8,16 @@ import numpy as np
 
 from ..common.device_names import CPU
 from ..common.engines import LLAMA_CPP, WORKBENCH
+from ..llamacpp.compute_buffer import is_regular
 from ..placement import Placement, Rule
 from .budgets import Memory
 from .candidates import Pricer
-from .scratch import ScratchEstimate
+from .scratch import Form, ScratchEstimate
 from .solver import Site, StagePrice
 from .stages import cut_stages, price_stages, settle_caches
 from .workload import Aim
+
+_ANY_FORM = Form()
 
 
 class Setting(NamedTuple):
@@ -76,9 +79,9 @@ class Estimates:
             self._prices[gpu, setting, aim] = settle_caches(prices, setting.kv_on_cpu)
         return self._prices[gpu, setting, aim]
 
-    def needs(self, trial: Trial, gpu: str, is_cached: bool = False) -> np.ndarray:
+    def needs(self, trial: Trial, gpu: str, form: Form = _ANY_FORM) -> np.ndarray:
         """Return the scratch that each stage takes on `gpu`: a column for it on the CPU, and one for it there."""
-        return self.scratch.by_stage(gpu, gpu == trial.gpus[0], trial.setting.batch, trial.setting.offloads, is_cached)
+        return self.scratch.by_stage(gpu, gpu == trial.gpus[0], trial.setting.batch, trial.setting.offloads, form)
 
     def devices(self, placement: Placement) -> list[str]:
         """Return the device of each stage."""
@@ -98,13 +101,13 @@ class Estimates:
             self._fixed[rules, kv_on_cpu] = devices
         return self._fixed[rules, kv_on_cpu]
 
-    def memory(self, trial: Trial, devices: Sequence[str], is_cached: bool = False) -> Memory:
+    def memory(self, trial: Trial, placement: Placement, devices: Sequence[str], is_cached: bool = False) -> Memory:
         """With `is_cached`, what is held beside an expert cache."""
-        names = np.array(devices)
+        names, form = np.array(devices), Form(is_cached, is_regular(placement, self.blocks))
         is_on_cpu, vram = names == CPU, {}
         for gpu in dict.fromkeys([trial.gpus[0], *devices]):
             if gpu != CPU:
-                is_here, (from_cpu, from_gpu) = names == gpu, self.needs(trial, gpu, is_cached).T
+                is_here, (from_cpu, from_gpu) = names == gpu, self.needs(trial, gpu, form).T
                 scratch = max(from_cpu[is_on_cpu].max(initial=0), from_gpu[is_here].max(initial=0))
                 vram[gpu] = int(self.stage_bytes[is_here].sum() + scratch)
         return Memory(vram, int(self.stage_bytes[is_on_cpu].sum()))
@@ -121,7 +124,7 @@ class Estimates:
         return time_ns
 
     def proposal(self, trial: Trial, placement: Placement, devices: Sequence[str]) -> Proposal:
-        return Proposal(placement, self.time_ns(trial, devices), self.memory(trial, devices))
+        return Proposal(placement, self.time_ns(trial, devices), self.memory(trial, placement, devices))
 
     def base(self, trial: Trial) -> Placement:
         """Return the placement with the trial's GPUs and setting, and everything on those GPUs."""

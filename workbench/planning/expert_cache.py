@@ -54,7 +54,7 @@ class ExpertCache(CacheFinder):
         if placement.gpus:
             placement = replace(placement, tensor_split=self._split(trial, budget))
         devices = estimates.devices(placement)
-        memory = estimates.memory(trial, devices, is_cached=True)
+        memory = estimates.memory(trial, placement, devices, is_cached=True)
         if not memory.fits(budget) or not (on_host := self._blocks.on_host(placement)):
             return None
         shares = gpu_shares(placement, list(on_host))

@@ -41,7 +41,7 @@ class OwnCache(CacheFinder):
         is_cached = [stage.layer in layers and any(map(is_cacheable, stage.ops)) for stage in estimates.stages]
         devices = [gpu if cached else d for cached, d in zip(is_cached, estimates.devices(placement), strict=True)]
         with_all, in_ram = (
-            estimates.memory(trial, devices, is_cached=True),
+            estimates.memory(trial, placement, devices, is_cached=True),
             sum(matrix.nbytes for matrix in pool.matrices),
         )
         beside = with_all.vram[gpu] - in_ram

@@ -58,7 +58,8 @@ class PlainFlags:
         estimates = self._estimates
 
         def fits_vram(step: int) -> bool:
-            memory = estimates.memory(trial, estimates.devices(self._split(trial, budget, placement_at(step))))
+            placement = self._split(trial, budget, placement_at(step))
+            memory = estimates.memory(trial, placement, estimates.devices(placement))
             return replace(memory, ram=0).fits(replace(budget, ram=0))
 
         step = 0 if fits_vram(0) else bisect_left(range(steps), True, lo=1, key=fits_vram)

@@ -106,6 +106,7 @@ def plan(
     loaded = outline(model)
     program = program_to_plan(loaded)  # a model that cannot be planned is refused before a minute of calibration
     server, _ = options.server(loaded)
+    server = replace(server, suits_llama_bench=bool(llama_bench or app) or not chosen_build.has_expert_cache)
     routing = _routing_of(loaded, experts)
     if engine is None and (program.refusal or options.is_given or app or build):
         engine = LLAMA_CPP

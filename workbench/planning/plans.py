@@ -108,10 +108,22 @@ class Plan:
             message = f"llama-bench has no expert cache, and runs this plan without it; use {BATCHED_BENCH}"
             warnings.warn(message, WorkbenchWarning, stacklevel=2)
             placement = placement.without_expert_cache()
-        tokens = min(128, max(work.slot_context - work.prefill_depth, 1))
-        test = ["-p", str(work.prompt), "-n", str(tokens), "-d", str(work.prefill_depth)]
-        flags = bench_arguments(placement, self.batch, self.threads, problem.build, other_gpus=problem.has_several_gpus)
-        return flags + test
+        test = ["-p", str(work.prompt), "-n", str(self._bench_tokens), "-d", str(work.prefill_depth)]
+        settings = placement, self._bench_batch, self.threads, problem.build
+        return bench_arguments(*settings, other_gpus=problem.has_several_gpus) + test
+
+    @property
+    def _bench_tokens(self) -> int:
+        work = self._problem.work
+        return min(128, max(work.slot_context - work.prefill_depth, 1))
+
+    @cached_property
+    def _bench_batch(self) -> int:
+        work = self._problem.work
+        if self.engine == WORKBENCH or self._problem.server.suits_llama_bench:
+            return self.batch
+        context = min(work.prefill_depth + max(work.prompt, self._bench_tokens), work.context)
+        return self._search.pricer.batch_for_llama_bench(self._best, context, self._budget)
 
     @property
     def _batched_bench_args(self) -> list[str]:
@@ -311,6 +323,11 @@ class Plan:
         notes = plan_notes(self._search.pricer, self._best, self._budget)
         if self.placement.moe_cache_mib and self._search.pricer.for_batched_bench(self._best) != self.placement:
             notes.append(f"{BATCHED_BENCH} needs room for a whole batch's logits, so it is given less expert cache.")
+        if not self.placement.moe_cache_mib and self._bench_batch < self.batch:
+            notes.append(
+                "llama-bench needs room for a whole batch's logits, so it is given a smaller batch, and its prompt "
+                "will be slower than llama-server's."
+            )
         if self._problem_in_llama_cpp:
             notes.append(f"In llama.cpp {self._problem_in_llama_cpp}.")
         return [*notes, self._memory_check] if self._memory_check else notes

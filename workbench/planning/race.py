@@ -22,6 +22,7 @@ from .workload import Aim
 ALIKE = 1.03  # a simpler plan may take this much longer than the fastest
 # The factor on another's estimate that a proposal has to beat, if it is simpler, as simple, or odder.
 _IF_SIMPLER, _IF_AS_SIMPLE, _IF_ODDER = 1.035, 0.995, 0.98
+_EVEN_SHARE = 0.5
 _ESTIMATE_ERROR = 64 * MIB  # at most, of VRAM that is added up from stages
 
 
@@ -133,6 +134,7 @@ class Race:
             placement.offload_batch is None,
             placement.moe_cache_mib > 0,
             bool(placement.moe_cache_cpu_share),
+            (placement.moe_cache_cpu_share or 0) > _EVEN_SHARE,  # the CPU's speed is the least certain part of a price
         ]
         halvings = max(self._problem.usual_batch // batch, 1).bit_length() - 1
         return Oddity(not is_plain(placement), sum(oddities) + halvings + len(placement.named_gpus))

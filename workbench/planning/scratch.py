@@ -1,11 +1,12 @@
 """The solver's estimate of the VRAM that a stage needs beyond weights and caches. Only the largest counts."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..common.engines import WORKBENCH
-from ..llamacpp.buffers import ComputeBuffer
+from ..llamacpp.compute_buffer import ComputeBuffer
 from ..opset import Linear, Op
 from ..schedule import Schedule
 from ..schedule.schedule import STREAM_SLOTS
@@ -13,6 +14,13 @@ from .candidates import Problem
 from .engines import MARGIN, runtime_buffer, total_bytes
 from .solver import PerDevice
 from .stages import Stage, unread_bytes
+
+
+class Form(NamedTuple):
+    """What llama.cpp's scratch depends on beside each stage's device. A solver knows neither beforehand."""
+
+    is_cached: bool = False
+    is_regular: bool = False
 
 
 class ScratchEstimate:
@@ -24,20 +32,19 @@ class ScratchEstimate:
         self._known: dict[object, np.ndarray] = {}
         self._compute_buffers: dict[tuple[int, bool], ComputeBuffer] = {}
 
-    def by_stage(self, gpu: str, is_first: bool, batch: int, offloads: bool, is_cached: bool) -> np.ndarray:
+    def by_stage(self, gpu: str, is_first: bool, batch: int, offloads: bool, form: Form) -> np.ndarray:
         """Return what each stage makes the neediest engine hold on `gpu`, from the CPU and from that GPU.
 
-        The first GPU takes the offloaded weights, and what a server holds beside the model. If experts are
-        cached, llama.cpp keeps no room for the logits of a whole batch.
+        The first GPU takes the offloaded weights, and what a server holds beside the model.
         """
-        key = gpu, is_first, batch, offloads and is_first, is_cached
+        key = gpu, is_first, batch, offloads and is_first, form
         if key not in self._known:
             by_engine = [self._in_engine(engine, *key) for engine in self._problem.engines]
             self._known[key] = np.max([[needs[stage.kind] for stage in self._stages] for needs in by_engine], axis=0)
         return self._known[key]
 
     def _in_engine(
-        self, engine: str, gpu: str, is_first: bool, batch: int, offloads: bool, is_cached: bool
+        self, engine: str, gpu: str, is_first: bool, batch: int, offloads: bool, form: Form
     ) -> dict[int, PerDevice[int]]:
         kinds = {stage.kind: stage.ops for stage in self._stages}
         fixed = MARGIN[engine] + runtime_buffer(gpu, engine, self._problem.machine).bytes
@@ -50,8 +57,10 @@ class ScratchEstimate:
         if (batch, offloads) not in self._compute_buffers:
             self._compute_buffers[batch, offloads] = ComputeBuffer(self._all_on_gpu, batch, offloads)
         compute = self._compute_buffers[batch, offloads]
-        fixed += sum(compute.fixed.values()) + self._beside_head + (self._beside_model if is_first else 0)
-        if is_cached:
+        batch_logits = self._problem.server.keeps_batch_logits(form.is_cached)
+        fixed += compute.gap_bytes(form.is_regular and not batch_logits) + compute.pool_bytes
+        fixed += self._beside_head + (self._beside_model if is_first else 0)
+        if not batch_logits:
             kinds = {kind: [op for op in ops if not op.outputs[0].last_only] for kind, ops in kinds.items()}
         return {
             kind: PerDevice(

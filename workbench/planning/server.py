@@ -35,9 +35,13 @@ class Server:
     loras: tuple[Model, ...] = ()
     cache_ram_bytes: int | None = None
     checkpoints: int | None = None  # for each slot
-    is_pasted: bool = False  # then no room is kept for the logits of a whole batch, which llama-bench needs
+    suits_llama_bench: bool = False  # it keeps room for a whole batch's logits, as older servers do
     is_other_program: bool = False  # such as llama-batched-bench, which keeps that room beside an expert cache too
     _draft_buffers: dict[object, list[Buffer]] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def keeps_batch_logits(self, is_cached: bool) -> bool:
+        """A server that has an expert cache is recent, and llama-bench cannot run one."""
+        return self.is_other_program or (self.suits_llama_bench and not is_cached)
 
     def buffers(self, model: Model, schedule: Schedule) -> list[Buffer]:
         """Return the buffers beside those of `model`, which runs by `schedule`."""
@@ -81,7 +85,7 @@ class Server:
         key = placement, schedule.capacity, batch
         if key not in self._draft_buffers:
             own = build_schedule(self._draft_program, placement, schedule.capacity, batch, fused=True)
-            self._draft_buffers[key] = llama_cpp_buffers(own, batch_logits=not self.is_pasted)
+            self._draft_buffers[key] = llama_cpp_buffers(own, self.keeps_batch_logits(is_cached=False))
         return [replace(buffer, kind="draft", layer=None) for buffer in self._draft_buffers[key]]
 
     @cached_property

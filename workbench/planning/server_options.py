@@ -84,7 +84,6 @@ class ServerOptions:
             is_projector_offloaded=command.mmproj is None or command.mmproj.is_offloaded,
             cache_ram_bytes=command.cache_ram_bytes,
             checkpoints=command.checkpoints,
-            is_pasted=command.is_server,
             is_other_program=command.program is not None and not command.is_server,
         )
         if command.cache_ram_bytes is None and self.cache_ram is None:

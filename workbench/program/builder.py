@@ -33,10 +33,11 @@ class Program:
     tokens: Value
     logits: Value
     blocks: int  # as -ngl counts them: with NextN blocks, which have no ops
-    # The rest is for models that only llama.cpp runs.
+    # The rest is for sizing and pricing llama.cpp, and the first three for models that only it runs.
     refusal: str = ""  # why our engine cannot
     assumptions: tuple[str, ...] = ()  # a sentence for each thing that its sizes and costs take for granted
     loaded: tuple[Loaded, ...] = ()  # of a cost-only program: the file's tensors, whether or not an op reads them
+    image_rows: int = 0  # further rows for each token that llama.cpp keeps room for, to add an image's to the blocks
 
     @property
     def has_experts(self) -> bool:
@@ -238,4 +239,5 @@ class Builder(OpList):
                 f"{self.model.name}: tensor {min(self._unused)} belongs to a variant of "
                 f"{self.model.architecture} that is not supported"
             )
-        return Program(tuple(self.ops), self.tokens, logits, self.config.blocks)
+        image_rows = self.integer("n_deepstack_layers", 0, least=0)
+        return Program(tuple(self.ops), self.tokens, logits, self.config.blocks, image_rows=image_rows)

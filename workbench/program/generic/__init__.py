@@ -40,6 +40,7 @@ def generic_program(model: Model, refusal: str, must_be_whole: bool) -> Program:
         refusal=refusal,
         assumptions=tuple(layers.assumptions),
         loaded=tuple(tensors.loaded),
+        image_rows=layers.metadata.integer(layers.key("n_deepstack_layers"), 0, least=0),
     )
 
 
