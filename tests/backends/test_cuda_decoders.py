@@ -56,6 +56,7 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
 }
 
 inline u32 pick_bytes(u32 low, u32 high, u32 picks) { return picks & 0x8888 ? 0 : __byte_perm(low, high, picks); }
+inline u32 spread_top_bits(u32 bytes) { return (bytes >> 7 & 0x01010101) * 0xFF; }
 inline u32 masked_and_flipped(u32 bits, u32 mask, u32 flips) { return (bits & mask) ^ flips; }
 
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }

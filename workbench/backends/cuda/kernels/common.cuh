@@ -126,6 +126,13 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
     return picked;
 }
 
+// Each byte becomes eight copies of its top bit.
+DEVICE u32 spread_top_bits(u32 bytes) {
+    u32 spread;
+    asm("prmt.b32 %0, %1, 0, 0xBA98;" : "=r"(spread) : "r"(bytes));
+    return spread;
+}
+
 // (bits & mask) ^ flips in one instruction. Written out with two constants, it is compiled to two.
 DEVICE u32 masked_and_flipped(u32 bits, u32 mask, u32 flips) {
     u32 result;

@@ -67,6 +67,9 @@ template <> struct Codec<Q2_0> : Blocks<64, 16, 2, 2> {
     }
 };
 
+// Byte i is bit i of `bits`.
+DEVICE u32 bits_as_bytes(u32 bits) { return (bits & 15) * 0x00204081 & BYTES(1); }
+
 // Body: 128 bits that stand for -1 and 1, in order. Side: f16 scale. A unit is half a block.
 template <> struct Codec<Q1_0> : Blocks<128, 16, 2, 2> {
     struct Raw {

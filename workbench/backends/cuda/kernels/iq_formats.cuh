@@ -99,18 +99,15 @@ DEVICE u32 byte_of(u32 bytes, int i) { return bytes >> 8 * i & 0xFF; }
 // The factors of these formats are odd: n stands for 2n + 1 units.
 DEVICE float odd_times(float unit, u32 n) { return unit * (2 * n + 1); }
 
-// Byte i is bit i of `bits`.
-DEVICE u32 bits_as_bytes(u32 bits) { return (bits & 15) * 0x00204081 & BYTES(1); }
-
-// Negates byte i where bit i of `signs` is set. No size is zero, so nothing carries into the next byte.
-DEVICE u32 with_signs(u32 sizes, u32 signs) {
-    u32 ones = bits_as_bytes(signs);
-    return (sizes ^ ones * 0xFF) + ones;
+// Negates byte i where bit i of the low or high nibble of `signs` is set. No size is zero, so every byte borrows one.
+DEVICE u32 with_signs(u32 sizes, u32 signs, bool is_high) {
+    u32 negative = spread_top_bits(is_high ? (signs & 0xF0) * 0x01020408 : (signs & 0x0F) * 0x10204080);
+    return (sizes & ~negative) | ((0x01010100 - sizes) & negative);
 }
 
 // Sets weights 8i to 8i + 7.
 DEVICE void set_eight(Group &g, int i, u32 first, u32 second, u32 signs) {
-    g.q[2 * i] = with_signs(first, signs), g.q[2 * i + 1] = with_signs(second, signs >> 4);
+    g.q[2 * i] = with_signs(first, signs, false), g.q[2 * i + 1] = with_signs(second, signs, true);
 }
 DEVICE void set_eight(Group &g, int i, u64 sizes, u32 signs) { set_eight(g, i, (u32)sizes, (u32)(sizes >> 32), signs); }
 
@@ -155,7 +152,7 @@ template <> struct Codec<IQ3_S> : GridBlocks<64, 46, false> {
         Group g = scaled(odd_times(from_half(raw.scale), raw.factors >> 4 * index & 15));
         UNROLL for (int i = 0; i < 8; i++) {
             u32 at = byte_of(word(raw.indices, 2 * index + i / 4), i % 4) | (raw.ninth >> (8 * index + i) & 1) << 8;
-            g.q[i] = with_signs(__ldg(IQ3_S_GRID + at), word(index ? raw.signs[1] : raw.signs[0], i / 4) >> i % 4 * 4);
+            g.q[i] = with_signs(__ldg(IQ3_S_GRID + at), word(index ? raw.signs[1] : raw.signs[0], i / 4) >> i % 4 / 2 * 8, i % 2);
         }
         return g;
     }
