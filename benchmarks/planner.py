@@ -69,7 +69,7 @@ def time_solver(out: Path, machine: wb.Machine) -> None:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--llama-bench", help="built with CUDA, with llama-fit-params beside it")
+    options.add_argument("--llama-bench", help="built with CUDA, with llama-server beside it")
     options.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     options.add_argument("--rounds", type=int, default=10, help="turns that each placement takes, at least")
     options.add_argument("--budgets", nargs="+", metavar="MODEL=GIB,...", help="in place of the usual models")

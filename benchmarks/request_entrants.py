@@ -58,6 +58,7 @@ class Entrants:
     machine: wb.Machine
     model: wb.Model
     request: Request
+    routing: wb.ExpertTrace | None = None  # for the planner's hit rates
 
     @cached_property
     def _threads(self) -> int:
@@ -91,7 +92,7 @@ class Entrants:
 
     def _planned(self, budget: int, depth: int) -> Entrant:
         request = self.request
-        work = {"objective": "total", "prompt": request.prompt, "reply": request.reply}
+        work = {"objective": "total", "prompt": request.prompt, "reply": request.reply, "experts": self.routing}
         plan = wb.plan(self.model, budget, request.context, depth, self.machine, build=self.program, **work)
         return Entrant(
             name=PLAN,

@@ -37,6 +37,7 @@ _SECONDS_WITH_EXPERTS, _SECONDS_IF_DENSE = 100, 70  # for a budget; no further r
 _TURN = 32  # tokens
 _WARM_PROMPT, _WARM_REPLY = 256, 48  # which load the kernels, and fill an expert cache
 _USUAL_BATCH = 512
+_TRACED_TOKENS = 256
 _NEAR = 1.15  # a rival that takes longer than this, beside the best one, runs no further rounds
 _MOST_ROUNDS = 5
 _RAM_RESERVE = 6 * GIB
@@ -264,6 +265,14 @@ class Contest:
             self._requests.add(rows)
 
 
+def _recorded_routing(model: wb.Model) -> wb.ExpertTrace:
+    """On the CPU, so that this process holds no VRAM, and over other tokens than any request's."""
+    ids = np.random.default_rng(_MOST_ROUNDS + 2).integers(FIRST_WORD, model.config.vocab_size, _TRACED_TOKENS)
+    with wb.Decoder(model, "cpu", _TRACED_TOKENS, batch=1) as decoder, decoder.record_experts() as routing:
+        decoder.prefill(ids.tolist())
+    return routing
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--llama-bench", help="of a CUDA build, with llama-server and llama-fit-params beside it")
@@ -292,8 +301,10 @@ def main() -> None:
 
     for source, sizes_gib in budgets.items():
         assert program is not None
-        entrants = Entrants(program, wb.Machine.load(out / "machine.json"), wb.load(source), request)
-        usual_seconds = _SECONDS_WITH_EXPERTS if entrants.model.config.experts else _SECONDS_IF_DENSE
+        model = wb.load(source)
+        routing = _recorded_routing(model) if model.config.experts else None
+        entrants = Entrants(program, wb.Machine.load(out / "machine.json"), model, request, routing)
+        usual_seconds = _SECONDS_WITH_EXPERTS if model.config.experts else _SECONDS_IF_DENSE
         with tempfile.TemporaryDirectory() as slots_folder:
             for gib in sizes_gib:
                 started = time.monotonic()
