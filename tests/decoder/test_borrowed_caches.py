@@ -57,3 +57,24 @@ def test_a_cache_larger_than_a_slot_stays_and_takes_no_vram(gpu):
             slots.append(decoder.schedule.scratch("cuda:0")["streamed weights"])
         assert attention_devices(profile) == {device}
     assert slots[0] == slots[1]
+
+
+def test_caches_that_cannot_be_pinned_stay_with_their_ops(gpu, monkeypatch):
+    with wb.Decoder(TINY, OFFLOADED, context=64, batch=16) as decoder:
+        expected = decoder.prefill(TOKENS[:48])
+        refused = {cache.allocated_bytes(decoder.schedule.capacity) for cache in decoder.schedule.borrowed}
+    allocate_host = gpu.allocate_host
+
+    def refusing_once(nbytes):
+        if nbytes in refused:
+            refused.clear()
+            raise wb.OutOfMemoryError("cannot pin it")
+        return allocate_host(nbytes)
+
+    monkeypatch.setattr(gpu, "allocate_host", refusing_once)
+    with pytest.warns(wb.WorkbenchWarning, match="cannot pin it; prompts attend on the CPU"):
+        decoder = wb.Decoder(TINY, OFFLOADED, context=64, batch=16)
+    with decoder, wb.profile.record() as profile:
+        assert nmse(decoder.prefill(TOKENS[:48]), expected) <= 1e-4
+        assert not decoder.memory().query("kind == 'kv'")["pinned"].any()
+    assert attention_devices(profile) == {"cpu"}

@@ -31,6 +31,7 @@ from .engine import Engine
 from .expert_cache import ExpertCache, Warm
 from .history import History
 from .replay import check_replay
+from .residence import UnpinnableCacheError
 from .sampling import Sampler
 from .snapshot import Snapshot, random_snapshot
 
@@ -100,10 +101,18 @@ class Decoder:
         self.schedule = schedule_for(self.placement)
         if asked.headroom is not None and self.schedule.gpu is None:
             warnings.warn(f"{asked}: nothing fits on the GPU, so all runs on the CPU", WorkbenchWarning, stacklevel=2)
+        open_engine = partial(Engine, eager=mode == "eager", threads=self.threads, vram=budgets, pin=pin)
+        try:
+            self._engine = open_engine(self.schedule)
+        except UnpinnableCacheError as error:
+            message = f"{error}; prompts attend on the CPU where it has the KV cache, which is slower"
+            warnings.warn(message, WorkbenchWarning, stacklevel=2)
+        if self._engine is None:  # only now is the failed attempt's memory free
+            self.schedule = schedule_for(self.placement, borrows_caches=False)
+            self._engine = open_engine(self.schedule)
         self._position, self._vocab_size = 0, self.model.config.vocab_size
         self._caches = [spec for device in self.schedule.devices for spec in self.schedule.caches(device)]
         self._history = History(self._caches, self.schedule.capacity)
-        self._engine = Engine(self.schedule, mode == "eager", self.threads, budgets, pin)
         self.expert_cache: ExpertCache | None = self._engine.cache
         self._unpinned = self._engine.unpinned
         residences = self._engine.residences.values()

@@ -24,6 +24,10 @@ LATE_BYTES = 24 * MIB
 HEADROOM = 128 * MIB  # left free when no budget is given
 
 
+class UnpinnableCacheError(OutOfMemoryError):
+    """The driver has no pinned memory for a KV cache that a GPU was to borrow."""
+
+
 def vram_limits(backend: Backend, vram: int | None) -> tuple[int, dict[str, int]]:
     """Return what the process holds on a GPU, and each limit on that, keyed by how a message names it."""
     held = backend.measure_runtime() + backend.allocated
@@ -44,8 +48,8 @@ class Residence:
         self._schedule, self._tensors = schedule, list(schedule.tensors(device))
         self._missing = [tensor for tensor in self._tensors if tensor not in backend.weights] if device != CPU else []
         self._upload_bytes = sum(tensor.nbytes for tensor in self._missing)
-        in_block = [cache for cache in self.caches if cache not in schedule.borrowed]
-        sizes = [*self.scratch_bytes.values(), *(cache.allocated_bytes(self.capacity) for cache in in_block)]
+        self._in_block = [cache for cache in self.caches if cache not in schedule.borrowed]
+        sizes = [*self.scratch_bytes.values(), *(cache.allocated_bytes(self.capacity) for cache in self._in_block)]
         if schedule.pool and schedule.pool.gpu == device:
             sizes.append(schedule.pool.nbytes)
         self._block_bytes = sum(round_up(size, ALIGNMENT) for size in sizes)
@@ -63,9 +67,7 @@ class Residence:
     def load(self) -> None:
         is_gpu = self.device != CPU
         self.block = self.backend.allocate(self._block_bytes)
-        for cache in self._schedule.borrowed.intersection(self.caches):
-            gpu = get_backend(self._schedule.gpus[0])
-            self._pinned_caches[cache] = gpu.allocate_host(cache.allocated_bytes(self.capacity))
+        self._pinned_caches = {cache: self._pinned(cache) for cache in self.caches if cache in self._schedule.borrowed}
         self.scratch, self.state = self._divide_block()
         self.clear_expert_use()
         started = time.perf_counter()
@@ -82,6 +84,12 @@ class Residence:
             for tensor in uploaded - self._schedule.tensors(CPU).keys():
                 pages.release(tensor)
 
+    def _pinned(self, cache: CacheOrState) -> Block:
+        try:
+            return get_backend(self._schedule.gpus[0]).allocate_host(cache.allocated_bytes(self.capacity))
+        except OutOfMemoryError as error:
+            raise UnpinnableCacheError(str(error)) from None
+
     def _divide_block(self) -> tuple[dict[str, int], dict[CacheOrState | Routing, int]]:
         """Return the addresses of the scratch buffers, activations first, and of the caches and routers' counts."""
         address = self.block.address
@@ -89,13 +97,12 @@ class Residence:
         for name, nbytes in self.scratch_bytes.items():
             scratch[name] = address
             address += round_up(nbytes, ALIGNMENT)
-        state: dict[CacheOrState | Routing, int] = {}
-        for cache in self.caches:
-            if cache in self._pinned_caches:
-                state[cache] = self._pinned_caches[cache].address
-            else:
-                state[cache] = address
-                address += round_up(cache.allocated_bytes(self.capacity), ALIGNMENT)
+        state: dict[CacheOrState | Routing, int] = {
+            cache: block.address for cache, block in self._pinned_caches.items()
+        }
+        for cache in self._in_block:
+            state[cache] = address
+            address += round_up(cache.allocated_bytes(self.capacity), ALIGNMENT)
         self.pool_address = address  # of the expert cache, if this device has it
         address = scratch["expert use"]
         for router in self.routers:
