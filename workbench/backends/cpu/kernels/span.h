@@ -11,7 +11,7 @@
 #define SPAN_GROUPS 8
 #define SPAN (GROUP * SPAN_GROUPS)
 
-#if defined(HAVE_AVX512) && defined(__AVX512VBMI__) && defined(__GFNI__)
+#if defined(HAVE_AVX512) && defined(__AVX512VBMI__) && defined(__GFNI__) && defined(__BMI2__)
 #define HAVE_WIDE_DECODERS 1
 #endif
 

@@ -99,17 +99,25 @@ INLINE __m512i gather_points(const unsigned long long *grid, __m512i indices) {
     return _mm512_mask_i64gather_epi64(_mm512_setzero_si512(), all, indices, grid, 8);
 }
 
-/* Sets the weights from the 32 points of 8 sizes that `at` names. */
-INLINE void set_points_of_8(Span *w, const unsigned long long *grid, u16x32 at, const void *signs) {
-#ifndef GATHERS_ARE_FAST
-    KEEP_IN_MEMORY(at);
-#endif
+/* A block's n-th index. Several share a load from the block: reading them back from a stored vector is far slower. */
+typedef uint32_t IndexOf(const uint8_t *p, int n);
+
+INLINE uint32_t iq2_xxs_index(const uint8_t *p, int n) { return LOAD(uint32_t, p + 2 + n / 4 * 8) >> n % 4 * 8 & 255; }
+INLINE uint32_t iq2_xs_index(const uint8_t *p, int n) { return LOAD(uint32_t, p + 2 + n / 2 * 4) >> n % 2 * 16 & 511; }
+INLINE uint32_t iq2_s_index(const uint8_t *p, int n) {
+    uint64_t lows = _pdep_u64(LOAD(uint32_t, p + 2 + n / 4 * 4), 0x00FF00FF00FF00FF);
+    return (lows | _pdep_u64(p[66 + n / 4], 0x0300030003000300)) >> n % 4 * 16 & 0xFFFF;
+}
+
+/* Sets the weights from 32 points of 8 sizes. A gather takes their indices from `at`, and single loads from `index_of`. */
+INLINE void set_points_of_8(Span *w, const unsigned long long *grid, u16x32 at, IndexOf index_of, const uint8_t *p, const void *signs) {
     FOR_ALL_PAIRS(i) {
 #ifdef GATHERS_ARE_FAST
         u8x64 own = permute_some((u8x64)at, PLACES / 8 * 2 + PLACES % 2 + (uint8_t)(16 * i), 0x0303030303030303);
         __m512i sizes = gather_points(grid, (__m512i)own);
 #else
-        const uint16_t *own = (uint16_t *)&at + 8 * i;
+        uint32_t own[8];
+        UNROLL for (int n = 0; n < 8; n++) own[n] = index_of(p, 8 * i + n);
         __m512i sizes = _mm512_castsi256_si512((__m256i)FOUR_POINTS(grid, own));
         sizes = _mm512_inserti64x4(sizes, (__m256i)FOUR_POINTS(grid, own + 4), 1);
 #endif
@@ -122,7 +130,8 @@ INLINE void decode_wide_iq2_xxs(const uint8_t *p, int groups, Span *w) {
     u32x8 words = (u32x8)_mm512_castsi512_si256((__m512i)permute(bytes, PLACES / 4 * 8 + 4 + PLACES % 4));
     u8x64 signs = unpack_wide_xxs(words, repeated_half(p) / 8, w);
     KEEP_IN_MEMORY(signs);
-    set_points_of_8(w, IQ2_XXS_GRID, (u16x32)permute_some(bytes, PLACES / 8 * 8 + PLACES / 2 % 4, 0x5555555555555555), &signs);
+    u16x32 at = (u16x32)permute_some(bytes, PLACES / 8 * 8 + PLACES / 2 % 4, 0x5555555555555555);
+    set_points_of_8(w, IQ2_XXS_GRID, at, iq2_xxs_index, p, &signs);
 }
 
 INLINE void decode_wide_iq2_xs(const uint8_t *p, int groups, Span *w) {
@@ -130,13 +139,13 @@ INLINE void decode_wide_iq2_xs(const uint8_t *p, int groups, Span *w) {
     u16x32 both = LOAD(u16x32, p + 2);
     u8x64 signs = mix_bits(permute((u8x64)both, PLACES * 2 + 1), (uint64_t)EIGHTH_SIGN << 1);
     KEEP_IN_MEMORY(signs);
-    set_points_of_8(w, IQ2_XS_GRID, both & 511, &signs);
+    set_points_of_8(w, IQ2_XS_GRID, both & 511, iq2_xs_index, p, &signs);
 }
 
 INLINE void decode_wide_iq2_s(const uint8_t *p, int groups, Span *w) {
     set_split_scales(w, p, p + 74);
     u16x32 tops = (u16x32)bits_from(each_eight(LOAD(uint64_t, p + 66)), PLACES - 1) & 0x300;
-    set_points_of_8(w, IQ2_S_GRID, (u16x32)_mm512_cvtepu8_epi16(LOAD(__m256i, p + 2)) | tops, p + 34);
+    set_points_of_8(w, IQ2_S_GRID, (u16x32)_mm512_cvtepu8_epi16(LOAD(__m256i, p + 2)) | tops, iq2_s_index, p, p + 34);
 }
 
 /* The 64 bytes that indices pick from a table of 128, 256 or 512. `top` has the indices' eighth and ninth bits. */
