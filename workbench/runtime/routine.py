@@ -69,14 +69,14 @@ class _UnstampedCopies:
 
     def fill(self, call_times: np.ndarray, stamps: np.ndarray) -> None:
         """Write their stamps. The two clocks can be a little apart, so no copy may end before it starts."""
-        starts = np.array(self.start_at_previous_end, int)
-        ends = np.array(self.end_at_next_start, int)
-        stamps[starts] = stamps[starts - 1]
-        stamps[ends] = stamps[ends + 1]
-        starts = np.array(list(self.start_at_call), int)
-        ends = np.array(list(self.end_at_call), int)
-        stamps[starts] = np.minimum(call_times[list(self.start_at_call.values()), 0], stamps[starts + 1])
-        stamps[ends] = np.maximum(call_times[list(self.end_at_call.values()), 1], stamps[ends - 1])
+        for start in self.start_at_previous_end:
+            stamps[start] = stamps[start - 1]
+        for end in self.end_at_next_start:
+            stamps[end] = stamps[end + 1]
+        for start, call in self.start_at_call.items():
+            stamps[start] = min(call_times[call, 0], stamps[start + 1])
+        for end, call in self.end_at_call.items():
+            stamps[end] = max(call_times[call, 1], stamps[end - 1])
 
 
 class Routine:
