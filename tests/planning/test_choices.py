@@ -141,6 +141,30 @@ def test_the_request_decides_and_the_other_ends_are_shown_beside_it():
     assert explicit.command() == reply.command()
 
 
+WIDE_HEAD = shape_outline("dense", replace(SHAPES["llama-8b"], blocks=8, vocab_size=256_000), "Q4_K_M")
+
+
+def vram_of(command):
+    with pytest.warns(wb.WorkbenchWarning, match="ignored"):
+        table = wb.footprint(WIDE_HEAD, command, machine=wb.Machine.describe(**PC))
+    return table["bytes"][table["device"] != "cpu"].sum()
+
+
+def test_only_a_plan_for_an_older_build_keeps_room_for_a_batchs_logits():
+    current, older = (plan("2.6GiB", model=WIDE_HEAD, batch=512, build=build) for build in ("current", "older"))
+    assert not current.placement.rules and current.placement.gpu_layers == 9
+    assert older.predicted_tokens_per_s < 0.9 * current.predicted_tokens_per_s
+    assert read_command(older.command("llama-bench")).batch == 512
+
+
+def test_llama_bench_gets_a_batch_whose_logits_fit_the_budget():
+    found = plan("2.6GiB", model=WIDE_HEAD, batch=512)
+    command = found.command("llama-bench")
+    batch = read_command(command).batch
+    assert vram_of(command) <= found.vram < vram_of(command.replace(f"-ub {batch}", f"-ub {2 * batch}"))
+    assert batch < 512 and any("smaller batch" in note for note in found.notes)
+
+
 def test_a_small_batch_that_lets_everything_onto_the_gpu_is_found():
     found = wb.plan("random:llama-8b", "5.95GiB", machine="h100")
     assert (found.placement.gpu_layers, found.placement.rules, found.batch) == (33, (), 128)

@@ -1,8 +1,14 @@
+import shlex
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 
 import workbench as wb
 from workbench.common.units import GIB, MIB
+from workbench.llamacpp.buffers import LATE_BUFFERS
+from workbench.planning.engines import MARGIN
 from workbench.sources.outline import Outline, outline
 from workbench.sources.writer import PlannedTensor, write_gguf
 
@@ -114,6 +120,34 @@ def test_the_runtime_row_says_whose_it_is_and_llama_cpp_has_its_own_scratch():
     )
     assert in_bench["compute buffer"] >= 512 * 128_256 * 4 > in_server["compute buffer"]
     assert "activations" not in in_server
+
+
+RECORDED = pd.read_csv(Path(__file__).parents[2] / "data/h200/planner/buffers.csv").dropna()
+
+
+@pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
+@pytest.mark.parametrize(
+    "shape",
+    ["llama-8b", "qwen3-30b-a3b", "qwen3.5-35b-a3b", "nemotron-3-nano-30b-a3b", "gemma4-26b-a4b", "qwen3-vl-8b"],
+)
+def test_the_buffers_cover_those_that_llama_server_projected(shape):
+    cases = RECORDED[RECORDED["shape"] == shape]
+    assert len(cases) == 4
+    for case in cases.itertuples():
+        words = ["llama-server", *case.flags.split(), "-c", case.context, "-b", 4096, "-ub", case.batch, "-np", 1]
+        table = wb.footprint(f"random:{shape}:Q4_K_M", shlex.join([*map(str, words), "--fit", "off"]))
+        counted = (table["device"] != "cpu") & (table["kind"] != "runtime") & ~table["name"].isin(LATE_BUFFERS)
+        assert table["bytes"][counted].sum() + MARGIN["llama.cpp"] >= case.llama_cpp_mib * MIB
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch", "mib"),  # the compute buffer of the current llama-server, with all experts on the CPU
+    [("qwen3-30b-a3b", 2048, 429), ("qwen3.5-35b-a3b", 512, 452), ("nemotron-3-nano-30b-a3b", 256, 1091)],
+)
+def test_the_compute_buffer_of_offloaded_experts_is_not_underestimated(shape, batch, mib):
+    table = wb.footprint(f"random:{shape}:Q4_K_M", "--cpu-moe", 8192, batch, engine="llama.cpp")
+    estimate = table["bytes"][(table["device"] != "cpu") & table["name"].str.endswith("compute buffer")].sum()
+    assert mib <= estimate / MIB <= 1.3 * mib
 
 
 def test_llama_cpp_is_given_room_for_a_graph_of_each_offloaded_weight():
