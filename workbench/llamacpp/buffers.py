@@ -4,7 +4,7 @@ from ..common.device_names import CPU
 from ..common.units import KIB, MIB
 from ..opset import Attention
 from ..schedule import Buffer, Schedule
-from .compute_buffer import ComputeBuffer, is_regular
+from .compute_buffer import ComputeBuffer, has_all_layers, is_regular
 from .expert_cache import pools_by_layer
 
 RUNTIME_ON_H200 = 570 * MIB  # the CUDA context and the kernels, for a machine that does not say
@@ -37,7 +37,7 @@ def llama_cpp_buffers(schedule: Schedule, batch_logits: bool = True) -> list[Buf
 def is_pipelined(schedule: Schedule) -> bool:
     """Return whether llama.cpp has several GPUs work on a prompt's chunks at once."""
     placement = schedule.placement
-    is_whole = placement.gpu_layers is None or placement.gpu_layers > schedule.program.blocks
+    is_whole = has_all_layers(placement, schedule.program.blocks)
     is_plain = not (placement.rules or placement.kv_on_cpu or placement.moe_cache_mib)
     return len(placement.layer_gpus) > 1 and is_whole and is_plain
 

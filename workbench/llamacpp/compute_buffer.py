@@ -16,12 +16,15 @@ _PARTIAL_TILE_BYTES = 9 * MIB  # each SM's unfinished tile of a matmul
 _PIPELINE_COPIES = 4  # of each input of a GPU's part of the graph
 
 
+def has_all_layers(placement: Placement, blocks: int) -> bool:
+    return placement.gpu_layers is None or placement.gpu_layers > blocks
+
+
 def is_regular(placement: Placement, blocks: int) -> bool:
     """Return whether every block does all of a prompt's work on one GPU, and at most its experts are on the CPU."""
-    has_all_layers = placement.gpu_layers is None or placement.gpu_layers > blocks
     stays_on_gpu = len(placement.layer_gpus) == 1 and placement.offload_batch is not None and not placement.kv_on_cpu
     moves_experts = all(plain_rule(rule) and rule.pattern.endswith(EXPERTS) for rule in placement.rules)
-    return has_all_layers and stays_on_gpu and moves_experts
+    return has_all_layers(placement, blocks) and stays_on_gpu and moves_experts
 
 
 class ComputeBuffer:
@@ -30,7 +33,8 @@ class ComputeBuffer:
     def __init__(self, schedule: Schedule, tokens: int, offloads: bool) -> None:
         ops = [op for segment in schedule.segments for op in segment.ops]
         linears = [op for op in ops if isinstance(op, Linear)]
-        self._capacity = schedule.capacity
+        self._ops, self._tokens = ops, tokens
+        self._capacity, self._image_rows = schedule.capacity, schedule.program.image_rows
         self._offloads = offloads and tokens >= OFFLOAD_BATCH
         self._column_bytes = tokens * VALUE_BYTES  # of one number for each token
         self._mask_bytes = 2 * tokens * schedule.capacity if any(isinstance(op, Attention) for op in ops) else 0
@@ -45,23 +49,22 @@ class ComputeBuffer:
         self._largest_matrix = max((matrix.nbytes for matrix in matrices), default=0)
         self._holds_two_matrices = _has_long_lived_results(ops)
 
-        # Its allocator never moves a tensor, so a small one that lives long can strand the room below it.
-        image_rows = schedule.program.image_rows
-        least = 3 * (1 + image_rows) * self._width if image_rows else self._width
-        self._gaps = 2 * self._mask_bytes + self._column_bytes * max(least, *map(_stranded_numbers, ops))
-        caches = {op.cache for op in ops if isinstance(op, Attention)}
-        self._regular_gaps = self._column_bytes * max(least, *(_stranded_when_regular(op, self._width) for op in ops))
-        self._regular_gaps += max((self._beside_attention(cache, tokens) for cache in caches), default=0)
-        if any(cache.latent for cache in caches):  # its queries are as wide as the experts' results
-            self._regular_gaps = self._gaps
-
     def gap_bytes(self, is_regular: bool) -> int:
-        """A recent llama-server leaves few gaps in a regular placement."""
-        return self._regular_gaps if is_regular else self._gaps
+        """Its allocator never moves a tensor, so a small one that lives long can strand the room below it.
 
-    def _beside_attention(self, cache: KVSpec, tokens: int) -> int:
+        A recent llama-server leaves few gaps in a regular placement, unless a cache is latent: its queries are as wide
+        as the experts' results.
+        """
+        least = 3 * (1 + self._image_rows) * self._width if self._image_rows else self._width
+        caches = {op.cache for op in self._ops if isinstance(op, Attention)}
+        if not is_regular or any(cache.latent for cache in caches):
+            return 2 * self._mask_bytes + self._column_bytes * max(least, *map(_stranded_numbers, self._ops))
+        stranded = max(least, *(_stranded_when_regular(op, self._width) for op in self._ops))
+        return self._column_bytes * stranded + max(map(self._beside_attention, caches), default=0)
+
+    def _beside_attention(self, cache: KVSpec) -> int:
         """A window has a mask of its own, and a widened copy of a cache leaves a gap."""
-        mask = 2 * tokens * cache.slots(self._capacity) if cache.window else 0
+        mask = 2 * self._tokens * cache.slots(self._capacity) if cache.window else 0
         return mask + (cache.allocated_bytes(self._capacity) if cache.types != ("f16", "f16") else 0)
 
     def needed_by(self, op: Op, is_here: bool) -> int:
