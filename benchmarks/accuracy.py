@@ -23,7 +23,8 @@ def overhead(model: wb.Model, placement: str) -> dict[str, object]:
     with wb.Decoder(model, placement, context=CONTEXT) as decoder:
 
         def turn(profiled: bool) -> float:
-            if decoder.position == CONTEXT:  # a token at the same position as the last would save a launch
+            """The position advances, since a token at the same one as the last would save a launch."""
+            if decoder.position == CONTEXT:
                 decoder.reset(DEPTH)
             with timers.recording_into(profile if profiled else None):
                 started = time.perf_counter()

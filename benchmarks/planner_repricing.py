@@ -13,7 +13,7 @@ from .planner_rows import Rows
 
 def reprice(out: Path, machine: wb.Machine) -> None:
     """Replace each table's `predicted_` columns with the present cost model's."""
-    for name in ("shapes", "predictions", "against_fit"):
+    for name in ("shapes", "predictions"):
         rows = Rows(out / f"{name}.csv")
         if rows.table.empty:
             continue
@@ -26,7 +26,5 @@ def reprice(out: Path, machine: wb.Machine) -> None:
 
 
 def _predicted(row: dict[Any, Any], machine: wb.Machine) -> pd.DataFrame:
-    """The rows against --fit are llama.cpp's, with just the context that they need."""
-    placement, context = row.get("placement") or row["flags"], row.get("context", row["depth"] + PROMPT)
-    settings = {"batch": row["batch"], "threads": row["threads"], "engine": row.get("engine", "llama.cpp")}
-    return wb.predict(row["model"], placement, context, row["depth"], machine, prompt=PROMPT, **settings)
+    settings = {name: row[name] for name in ("batch", "threads", "engine")}
+    return wb.predict(row["model"], row["placement"], row["context"], row["depth"], machine, prompt=PROMPT, **settings)

@@ -89,6 +89,10 @@ def _ram_to_spare() -> int:
     return min(ram_bytes() - in_files, psutil.virtual_memory().available) - _RAM_RESERVE
 
 
+def _random_words(model: wb.Model, length: int, seed: int) -> list[int]:
+    return np.random.default_rng(seed).integers(FIRST_WORD, model.config.vocab_size, length).tolist()
+
+
 class Contest:
     """One model at one nominal budget, at every depth."""
 
@@ -193,8 +197,7 @@ class Contest:
         return running
 
     def _words(self, length: int, seed: int) -> list[int]:
-        vocabulary = self._entrants.model.config.vocab_size
-        return np.random.default_rng(seed).integers(FIRST_WORD, vocabulary, length).tolist()
+        return _random_words(self._entrants.model, length, seed)
 
     def _slot(self, depth: int) -> str:
         return f"depth-{depth}"
@@ -267,9 +270,8 @@ class Contest:
 
 def _recorded_routing(model: wb.Model) -> wb.ExpertTrace:
     """On the CPU, so that this process holds no VRAM, and over other tokens than any request's."""
-    ids = np.random.default_rng(_MOST_ROUNDS + 2).integers(FIRST_WORD, model.config.vocab_size, _TRACED_TOKENS)
     with wb.Decoder(model, "cpu", _TRACED_TOKENS, batch=1) as decoder, decoder.record_experts() as routing:
-        decoder.prefill(ids.tolist())
+        decoder.prefill(_random_words(model, _TRACED_TOKENS, seed=2 + _MOST_ROUNDS))
     return routing
 
 
