@@ -92,6 +92,13 @@ def test_a_trace_decides_the_hit_rate_and_narrows_the_range(usual):
         plan(model="random:gpt-oss-20b", experts=trace(24))
 
 
+def test_the_hits_of_a_trace_are_simulated_with_the_cpus_share():
+    routing, flags = trace(40), [f"--cpu-moe --moe-cache-mib 500 --moe-cache-cpu-share {share}" for share in (0, 1)]
+    table = wb.predict(MOE, flags, machine=wb.Machine.describe(**PC), engine="llama.cpp", experts=routing)
+    admitting, frozen = table["predicted_expert_hit_pct"]
+    assert frozen < 25 < 40 < admitting  # with every miss on the CPU, the cache keeps what other text left there
+
+
 def test_the_assumed_hit_rate_is_below_a_real_models():
     real = wb.ExpertTrace(
         np.load(DATA / "granite-routing.npz")["prose.experts"], blocks=range(24), experts_per_block=32

@@ -154,6 +154,13 @@ def test_the_expected_hit_rate_is_near_a_full_simulation_and_reads_a_bounded_par
     assert rates[30] == pytest.approx(full, abs=0.02)
 
 
+def test_a_cpu_share_keeps_rare_experts_out_of_the_expected_cache():
+    trace = ExpertTrace(skewed(600, 8, 64, 4, skew=0.6), 64)
+    full = trace.hit_rates(0.25, LlamaCppPolicy(0.7), warm_up=200)["simulated_hit_pct"][0] / 100
+    assert trace.expected_hit_rate(0.25, cpu_share=0.7) == pytest.approx(full, abs=0.02)
+    assert trace.expected_hit_rate(0.25, cpu_share=0.7) > trace.expected_hit_rate(0.25) + 0.02
+
+
 def test_a_short_trace_of_even_routing_expects_the_share_that_is_cached():
     trace = ExpertTrace(skewed(32, 64, 256, 4, skew=0), 256)  # it never fills half of an empty cache
     assert [trace.expected_hit_rate(share) for share in (0.25, 0.7)] == pytest.approx([0.25, 0.7], abs=0.03)

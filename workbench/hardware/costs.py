@@ -31,7 +31,7 @@ _USUAL_HEAD_SIZE = 128
 _FEW_ROWS = 512
 _OVERLAP_REACHED = 0.5  # of a pipeline's ideal saving; published runs on two and four cards reach about 0.8 and 0.45
 
-HitRate = Callable[[float], float]  # of an expert cache, by the share of all experts that it holds
+HitRate = Callable[[float, float], float]  # by the share of all experts that is cached, and the CPU's of the misses
 
 
 def side_of(device: str) -> str:
@@ -158,8 +158,8 @@ class CostModel:
     def pinnable_bytes(self) -> int:
         return int(PINNED_SHARE_OF_RAM * self.machine.cpu.memory_bytes)
 
-    def expected_hit_rate(self, share: float, routing: Routing) -> float:
-        return self.hit_rate(share) if self.hit_rate else cautious_hit_rate(share, routing)
+    def expected_hit_rate(self, share: float, routing: Routing, cpu_share: float | None = None) -> float:
+        return self.hit_rate(share, cpu_share or 0) if self.hit_rate else cautious_hit_rate(share, routing)
 
     def upload_demands(self, nbytes: float, is_pinned: bool) -> list[Demand]:
         """Memory that is not pinned goes through a staging buffer first."""

@@ -203,7 +203,7 @@ class LlamaCppCosts(CostModel):
             return self.op_demands(op, "gpu", chunk) + uploads
         if op.inputs[0].rows(chunk.tokens) > MOST_TOKENS:
             return self.op_demands(op, "cpu", chunk)
-        missed = 1 - self.expected_hit_rate(share, op.routing)
+        missed = 1 - self.expected_hit_rate(share, op.routing, placement.moe_cache_cpu_share)
         on_cpu = missed * (placement.moe_cache_cpu_share or 0)
         uploaded = missed - on_cpu
         demands = self.op_demands(op, "gpu", chunk) + self.upload_demands(uploaded * used_bytes, placement.is_pinned)

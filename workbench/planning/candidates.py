@@ -251,10 +251,11 @@ class Pricer:
             return CacheUse(own.nbytes, share, self.costs.expected_hit_rate(share, own.blocks[0].routing))
         if not (pools := pools_by_layer(self.program, placement).values()):
             return None
+        cpu_share = placement.moe_cache_cpu_share
         return CacheUse(
             nbytes=sum(pool.nbytes for pool in set(pools)),
             share=fmean(pool.share for pool in pools),
-            hit_rate=fmean(self.costs.expected_hit_rate(pool.share, pool.routing) for pool in pools),
+            hit_rate=fmean(self.costs.expected_hit_rate(pool.share, pool.routing, cpu_share) for pool in pools),
         )
 
     def assumptions(self, candidate: Candidate) -> list[str]:

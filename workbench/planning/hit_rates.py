@@ -1,6 +1,5 @@
 """The hit rate of each engine's expert cache, from the routing that the user gives."""
 
-from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,9 +14,13 @@ _curves: WeakKeyDictionary[ExpertTrace, np.ndarray] = WeakKeyDictionary()
 
 def hit_rate_in(engine: str, routing: ExpertTrace | ExpertCounts | None) -> HitRate | None:
     """Counts have no order, so they stand for a fixed set in either engine."""
-    if engine == WORKBENCH and isinstance(routing, ExpertTrace):
-        return partial(_in_our_cache, routing)
-    return None if routing is None else routing.expected_hit_rate
+    if routing is None:
+        return None
+    if isinstance(routing, ExpertCounts):
+        return lambda share, _: routing.expected_hit_rate(share)
+    if engine == WORKBENCH:
+        return lambda share, _: _in_our_cache(routing, share)
+    return routing.expected_hit_rate
 
 
 def _in_our_cache(trace: ExpertTrace, share: float) -> float:

@@ -55,7 +55,7 @@ class ExpertTrace(RoutingData):
         self.experts_used = given.shape[2]
         self._parts: list[np.ndarray] = []
         self._tokens = 0
-        self._warm_curve: np.ndarray | None = None
+        self._warm_curves: dict[float, np.ndarray] = {}  # by CPU share
         self.extend(given)
 
     @property
@@ -102,7 +102,7 @@ class ExpertTrace(RoutingData):
             )
         self._parts.append(given.astype(np.int16))
         self._tokens += len(given)
-        self._warm_curve = None
+        self._warm_curves.clear()
 
     def save(self, path: FilePath) -> None:
         """Write a NumPy .npz file under just that name. It replaces an earlier trace, and no other file."""
@@ -156,16 +156,17 @@ class ExpertTrace(RoutingData):
                 )
         return with_provenance(pd.DataFrame(rows), Provenance(SIMULATED, self.model_name))
 
-    def expected_hit_rate(self, share: float) -> float:
+    def expected_hit_rate(self, share: float, cpu_share: float = 0.0) -> float:
         """Return the simulated hit rate, from 0 to 1, of llama.cpp's policy with `share` of all experts, once warm.
 
-        It is interpolated between sizes that are simulated once, on a sample of the tokens and blocks.
+        It is interpolated between sizes that are simulated once, on a sample of the tokens and blocks. The `cpu_share`
+        of the misses stays out of the cache.
         """
-        share = check_share(share)
-        if self._warm_curve is None:
+        share, cpu_share = check_share(share), check_share(cpu_share, "cpu_share")
+        if cpu_share not in self._warm_curves:
             self._require_tokens()
-            self._warm_curve = warm_curve(self.experts, self.experts_per_block)
-        return float(np.interp(share, GRID, self._warm_curve))
+            self._warm_curves[cpu_share] = warm_curve(self.experts, self.experts_per_block, cpu_share)
+        return float(np.interp(share, GRID, self._warm_curves[cpu_share]))
 
     def _policy(self, given: Any) -> AnyPolicy:
         if isinstance(given, str) and given in _NAMED:

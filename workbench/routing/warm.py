@@ -11,25 +11,25 @@ MOST_CHOICES = 2**14
 _WARM_UP = 0.25  # of the tokens, which are not counted
 
 
-def warm_hit_rate(experts: np.ndarray, experts_per_block: int, slots: int) -> float:
+def warm_hit_rate(experts: np.ndarray, experts_per_block: int, slots: int, cpu_share: float = 0.0) -> float:
     """Return the hit rate after the first tokens, in a cache that other text has filled with arbitrary experts.
 
     Were it empty, a short trace would show only the misses that fill it.
     """
     tokens, blocks, used = experts.shape
-    cache, random = Cache(LlamaCppPolicy(), slots, blocks, experts_per_block), np.random.default_rng(0)
+    cache, random = Cache(LlamaCppPolicy(cpu_share), slots, blocks, experts_per_block), np.random.default_rng(0)
     for block in range(blocks):
         count = (slots + block) // blocks
         cache.serve(block, (block * experts_per_block + random.permutation(experts_per_block)[:count]).tolist())
     return float(cache.replay(experts).hits[int(_WARM_UP * tokens) :].mean() / (blocks * used))
 
 
-def warm_curve(experts: np.ndarray, experts_per_block: int) -> np.ndarray:
+def warm_curve(experts: np.ndarray, experts_per_block: int, cpu_share: float) -> np.ndarray:
     """Return the warm hit rate at each share of GRID."""
     sample = _sample(experts, experts_per_block)
     total = sample.shape[1] * experts_per_block
     slots = sorted({round(share * total) for share in GRID[1:-1]} - {0, total})
-    rates = [warm_hit_rate(sample, experts_per_block, count) for count in slots]
+    rates = [warm_hit_rate(sample, experts_per_block, count, cpu_share) for count in slots]
     return np.maximum.accumulate(np.interp(np.multiply(GRID, total), [0, *slots, total], [0, *rates, 1]))
 
 
