@@ -36,6 +36,10 @@ class CacheFinder(ABC):
             best = proposal
         return best
 
+    def all_cached(self, trial: Trial, budget: Memory, to_beat: float) -> Proposal | None:
+        """Return the simpler placement that keeps no block whole."""
+        return self._with_cached_blocks(trial, budget, self._estimates.blocks)
+
     @abstractmethod
     def _with_cached_blocks(self, trial: Trial, budget: Memory, count: int) -> Proposal | None:
         """Return the placement whose first `count` blocks have their experts on the CPU, if a cache fits beside it."""

@@ -15,7 +15,7 @@ from ..placement.placement import OFFLOAD_BATCH
 from .budgets import Memory
 from .candidates import Candidate
 from .estimates import Estimates, Finder, Proposal, Trial
-from .plain_flags import is_plain
+from .plain_flags import cpu_experts, is_plain
 from .settings import with_pinnable_ram
 from .workload import Aim
 
@@ -129,10 +129,12 @@ class Race:
         return self._oddity(entry.proposal.placement, entry.trial.setting.batch)
 
     def _oddity(self, placement: Placement, batch: int) -> Oddity:
+        blocks = self._estimates.blocks
         oddities = [
             placement.kv_on_cpu,
             placement.offload_batch is None,
             placement.moe_cache_mib > 0,
+            placement.moe_cache_mib > 0 and placement.rules != cpu_experts(blocks, blocks),
             bool(placement.moe_cache_cpu_share),
             (placement.moe_cache_cpu_share or 0) > _EVEN_SHARE,  # the CPU's speed is the least certain part of a price
         ]

@@ -12,7 +12,7 @@ from ..program import Program
 from .budgets import Memory
 from .candidates import Candidate, Pricer, Problem
 from .estimates import Estimates, Finder, Setting, Trial
-from .expert_cache import CPU_SHARES, ExpertCache
+from .expert_cache import CPU_SHARES, CacheFinder, ExpertCache
 from .one_gpu import OneGpu
 from .own_cache import OwnCache
 from .plain_flags import PlainFlags, cpu_experts
@@ -101,12 +101,14 @@ class Search:
             finders.append(plain.by_experts)
         if not self._has_experts or not problem.build.has_expert_cache or problem.app:
             return finders
+        return finders + [finder for cache in self._caches() for finder in (cache.all_cached, cache.best)]
+
+    def _caches(self) -> list[CacheFinder]:
+        problem = self.problem
         if problem.engine != LLAMA_CPP:
-            return [*finders, OwnCache(self.estimates).best]
-        finders.append(ExpertCache(self.estimates, None).best)
-        if problem.build.has_cpu_share and not problem.server.loras:  # with adapters, it uploads every miss
-            finders += [ExpertCache(self.estimates, share).best for share in CPU_SHARES]
-        return finders
+            return [OwnCache(self.estimates)]
+        has_share = problem.build.has_cpu_share and not problem.server.loras  # with adapters, it uploads every miss
+        return [ExpertCache(self.estimates, share) for share in (None, *(CPU_SHARES if has_share else ()))]
 
     def _with_load_mode(self, candidate: Candidate, budget: Memory) -> Candidate:
         """Return the candidate with pinned weights only if llama.cpp gains by them, and RAM allows."""
