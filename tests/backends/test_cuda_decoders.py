@@ -10,7 +10,7 @@ from workbench import Tensor
 from workbench.backends.args import SHARED_HEADERS
 from workbench.backends.cuda.layout import pieces
 from workbench.backends.cuda.sources import KERNELS
-from workbench.backends.tables import TABLES_HEADER, tables, tables_header
+from workbench.backends.tables import TABLES_HEADER, tables_header
 from workbench.model.tensor import block_size
 from workbench.opset.limits import WEIGHT_TYPES
 
@@ -23,7 +23,6 @@ COMMON = r"""
 #pragma once
 #include <cmath>
 #include <cstring>
-#include <vector>
 #include "args.h"
 
 #define __device__
@@ -38,14 +37,14 @@ struct uint2 { u32 x, y; };
 struct uint4 { u32 x, y, z, w; };
 
 struct Range { const void *start; u64 bytes; };
-static std::vector<Range> readable;
+static Range readable;
 static int bad_loads;
 
 template <class T> T __ldg(const T *p) {
     T value = {};
-    for (Range range : readable)
-        if ((u64)p % sizeof(T) == 0 && (u64)p >= (u64)range.start && (u64)(p + 1) <= (u64)range.start + range.bytes)
-            return memcpy(&value, p, sizeof value), value;
+    u64 start = (u64)readable.start;
+    if ((u64)p % sizeof(T) == 0 && (u64)p >= start && (u64)(p + 1) <= start + readable.bytes)
+        return memcpy(&value, p, sizeof value), value;
     return bad_loads++, value;
 }
 
@@ -75,7 +74,7 @@ PROGRAM = r"""
 
 // Walks the units as matvec does, and decodes each group as matmul and gather do.
 template <class F> int decode(const u8 *data, int bytes, int rows, int columns, float *out) {
-    readable = {{data, (u64)bytes}, TABLE_RANGES};
+    readable = {data, (u64)bytes};
     bad_loads = 0;
     for (int row = 0; row < rows; row++)
         for (int unit = 0; unit < columns / (GROUP * F::GROUPS); unit++) {
@@ -100,7 +99,7 @@ template <class F> void decode_zeros(float *out) {
 // By eights, as matvec and matmul do, and one by one, as gather does.
 extern "C" int decode_e4m3(const u8 *data, int count, float *by_eights, float *singly) {
     typedef Codec<F8_E4M3> F;
-    readable = {{data, (u64)count}};
+    readable = {data, (u64)count};
     bad_loads = 0;
     Row row = row_of<F>(data, 1, count, 0);
     for (int i = 0; i < count; i++) by_eights[i] = F::get(F::load(row, i / 8 * 8), i % 8), singly[i] = F::at(row, i);
@@ -118,10 +117,9 @@ extern "C" int decode_e4m3(const u8 *data, int count, float *by_eights, float *s
 @pytest.fixture(scope="module")
 def decoders(tmp_path_factory):
     compiler, folder = tool("g++"), tmp_path_factory.mktemp("decoders")
-    ranges = ", ".join(f"{{{name}, sizeof {name}}}" for name in tables())
     files = {path.name: path.read_text() for path in [*SHARED_HEADERS, *KERNELS.glob("*.cuh")]}
     files |= {"common.cuh": COMMON, TABLES_HEADER: tables_header()}
-    files["main.cpp"] = PROGRAM.replace("TABLE_RANGES", ranges) + "".join(f"EXPORT({dtype})\n" for dtype in QUANTISED)
+    files["main.cpp"] = PROGRAM + "".join(f"EXPORT({dtype})\n" for dtype in QUANTISED)
     for name, text in files.items():
         (folder / name).write_text(text)
     command = [compiler, "-std=c++17", "-shared", "-fPIC", "main.cpp", "-o", "decoders.so"]

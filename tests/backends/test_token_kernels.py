@@ -5,6 +5,8 @@ import functools
 import numpy as np
 import pytest
 
+from workbench import UnsupportedError
+from workbench.backends.cuda.grids import Chip
 from workbench.backends.cuda.linear_launches import linear_launches
 from workbench.opset import Attention, Combine, Experts, KVSpec, Linear, Norm, Projection, RMSNorm, Route, Routing
 
@@ -162,3 +164,19 @@ def test_a_product_that_fills_a_gpu_with_large_tiles(arch, gated, rng):
     assert linear_launches(lowered(op, 170), backend.chip)[-1].kernel.name.endswith("x128")
     with Harness(backend) as harness:
         assert harness.error(op, inputs_of(op, 170, rng)) <= tolerance("Q4_K")
+
+
+def test_a_grid_counts_against_shared_memory_only_where_it_is_copied_there():
+    call = lowered(linear(36864, IQ1_S=2), 1)
+    assert linear_launches(call, Chip(61, 4, 48 * 1024))[0].shared_bytes == 45 * 1024
+    assert linear_launches(call, Chip(75, 4, 64 * 1024))[0].shared_bytes == 45 * 1024
+    with pytest.raises(UnsupportedError, match="need 66.1 KiB of shared memory"):
+        linear_launches(lowered(linear(40960, IQ1_S=2), 1), Chip(75, 4, 64 * 1024))
+
+
+@GPU
+@pytest.mark.parametrize("arch", ["cuda:0", "sm_61"])
+def test_matrices_with_different_grids_share_a_launch(arch, rng):
+    op = linear(4096, IQ1_M=70, IQ2_S=33, IQ3_XXS=9)
+    with Harness(variant_backend(arch)) as harness:
+        assert harness.error(op, inputs_of(op, 1, rng)) <= tolerance("IQ2_S")

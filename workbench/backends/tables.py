@@ -23,6 +23,12 @@ def tables() -> dict[str, np.ndarray]:
     return made
 
 
+def grid_bytes(dtype: str) -> int:
+    """The size of the grid in which a weight type looks its points up, or 0."""
+    grid = tables().get("IQ1_GRID" if dtype.startswith("IQ1_") else f"{dtype}_GRID")
+    return 0 if grid is None else grid.nbytes
+
+
 def tables_header() -> str:
     """The text of `tables.h`. Its includer defines TABLE, the storage class of a table."""
     types = {4: "unsigned int", 8: "unsigned long long"}

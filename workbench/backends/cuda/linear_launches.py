@@ -8,6 +8,7 @@ from ...errors import UnsupportedError
 from ...model.tensor import block_size
 from ...opset.limits import DENSE_TYPES
 from ..base import Call
+from ..tables import grid_bytes
 from . import sources
 from .grids import Chip, Launch, threads_for
 from .sources import MATMUL, MATVEC, MAX_BLOCK_THREADS, ROUTER, WARP
@@ -54,9 +55,12 @@ def _matvec(call: Call, chip: Chip) -> Launch:
     a = type(call.args).from_buffer_copy(call.args)
     is_dense = call.formats[0] in DENSE_TYPES
     shared = 0 if is_dense else round_up(a.columns, 128) // 32 * 40
-    if shared + _MATVEC_STATIC_SHARED > chip.shared_bytes:
+    needed = shared + _MATVEC_STATIC_SHARED
+    if chip.arch >= MATVEC.MATVEC_SHARED_GRID_ARCH:
+        needed += sum(map(grid_bytes, set(call.formats)))
+    if needed > chip.shared_bytes:
         raise UnsupportedError(
-            f"rows of {a.columns} weights need {format_size(shared)} of shared memory, and this GPU has "
+            f"rows of {a.columns} weights need {format_size(needed)} of shared memory, and this GPU has "
             f"{format_size(chip.shared_bytes)}; place them on the CPU"
         )
     if a.slots > _MOST_GRID_ROWS:

@@ -54,6 +54,7 @@ DEVICE u32 word(const uint4 (&v)[2], int i) { return word(v[i / 4], i % 4); }
 template <int WEIGHTS, int BODY_BYTES, int SIDE_BYTES, int UNIT_GROUPS> struct Blocks {
     static constexpr int BLOCK = WEIGHTS, BODY = BODY_BYTES, SIDE = SIDE_BYTES, GROUPS = UNIT_GROUPS;
     static constexpr bool DENSE = false, SIGNED = false, SPLIT = false;  // signed formats have no min
+    static constexpr bool HAS_GRID = false;
     static constexpr bool BULKY = false;  // a matvec's registers have room for only one unit of each row
     static DEVICE int group(int unit, int i) { return unit * GROUPS + i; }
     static DEVICE int unit_of(int group) { return group / GROUPS; }

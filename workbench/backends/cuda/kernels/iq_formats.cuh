@@ -87,9 +87,13 @@ template <> struct Codec<NVFP4> : Blocks<64, 32, 4, 1> {
 
 // ---- Grids of sizes, with a sign for each weight ----
 
-// A unit is a quarter of a block.
-template <int BODY_BYTES, int SIDE_BYTES, bool IS_SPLIT> struct GridBlocks : Blocks<256, BODY_BYTES, SIDE_BYTES, 2> {
-    static constexpr bool SIGNED = true, SPLIT = IS_SPLIT;
+// A unit is a quarter of a block. A decoder may be given a copy of its GRID in faster memory.
+template <int BODY_BYTES, int SIDE_BYTES, bool IS_SPLIT, class P, int N, const P (&GRID)[N]>
+struct GridBlocks : Blocks<256, BODY_BYTES, SIDE_BYTES, 2> {
+    static constexpr bool SIGNED = true, SPLIT = IS_SPLIT, HAS_GRID = true;
+    static constexpr int POINTS = N;
+    typedef P Point;
+    static DEVICE const Point *points() { return GRID; }
     static DEVICE const u8 *body_of(Row row, int unit) { return row.body + unit / 4 * BODY_BYTES; }
     static DEVICE const u8 *side_of(Row row, int unit) { return row.side + unit / 4 * SIDE_BYTES; }
 };
@@ -115,7 +119,7 @@ DEVICE void set_eight(Group &g, int i, u64 sizes, u32 signs) { set_eight(g, i, (
 DEVICE u32 even_signs(u32 bits) { return (bits & 127) | __popc(bits & 127) << 7; }
 
 // Body: 64 indices, then a word per group with four times 7 signs under a 4-bit factor. Side: f16 scale.
-template <> struct Codec<IQ3_XXS> : GridBlocks<96, 2, false> {
+template <> struct Codec<IQ3_XXS> : GridBlocks<96, 2, false, u32, 256, IQ3_XXS_GRID> {
     struct Raw {
         uint4 indices;
         uint2 rest;
@@ -125,19 +129,19 @@ template <> struct Codec<IQ3_XXS> : GridBlocks<96, 2, false> {
         const u8 *body = body_of(row, unit);
         return {load16(body + unit % 4 * 16), load8(body + 64 + unit % 4 * 8), load2(side_of(row, unit))};
     }
-    static DEVICE Group decode(const Raw &raw, int, int index) {
+    static DEVICE Group decode(const Raw &raw, int, int index, const Point *grid = points()) {
         u32 rest = word(raw.rest, index);
         Group g = scaled(odd_times(from_half(raw.scale) / 4, rest >> 28));
         UNROLL for (int i = 0; i < 4; i++) {
             u32 two = word(raw.indices, 2 * index + i / 2) >> i % 2 * 16;
-            set_eight(g, i, __ldg(IQ3_XXS_GRID + byte_of(two, 0)), __ldg(IQ3_XXS_GRID + byte_of(two, 1)), even_signs(rest >> 7 * i));
+            set_eight(g, i, grid[byte_of(two, 0)], grid[byte_of(two, 1)], even_signs(rest >> 7 * i));
         }
         return g;
     }
 };
 
 // Body: 64 indices. Side: f16 scale, 8 bytes of the indices' ninth bits, 32 of signs, 8 nibbles of factors.
-template <> struct Codec<IQ3_S> : GridBlocks<64, 46, false> {
+template <> struct Codec<IQ3_S> : GridBlocks<64, 46, false, u32, 512, IQ3_S_GRID> {
     struct Raw {
         uint4 indices;
         uint2 signs[2];
@@ -148,27 +152,27 @@ template <> struct Codec<IQ3_S> : GridBlocks<64, 46, false> {
         return {load16(row.body + 16 * unit), {load2x2(signs), load2x2(signs + 4)},
                 load2(side + 2 + unit % 4 * 2), load1(side + 42 + unit % 4), load2(side)};
     }
-    static DEVICE Group decode(const Raw &raw, int, int index) {
+    static DEVICE Group decode(const Raw &raw, int, int index, const Point *grid = points()) {
         Group g = scaled(odd_times(from_half(raw.scale), raw.factors >> 4 * index & 15));
         UNROLL for (int i = 0; i < 8; i++) {
             u32 at = byte_of(word(raw.indices, 2 * index + i / 4), i % 4) | (raw.ninth >> (8 * index + i) & 1) << 8;
-            g.q[i] = with_signs(__ldg(IQ3_S_GRID + at), word(index ? raw.signs[1] : raw.signs[0], i / 4) >> i % 4 / 2 * 8, i % 2);
+            g.q[i] = with_signs(grid[at], word(index ? raw.signs[1] : raw.signs[0], i / 4) >> i % 4 / 2 * 8, i % 2);
         }
         return g;
     }
 };
 
 // Body: for each group 4 indices and a word as in IQ3_XXS. Side: f16 scale.
-template <> struct Codec<IQ2_XXS> : GridBlocks<64, 2, false> {
+template <> struct Codec<IQ2_XXS> : GridBlocks<64, 2, false, u64, 256, IQ2_XXS_GRID> {
     struct Raw {
         uint4 q;
         u32 scale;
     };
     static DEVICE Raw load(Row row, int unit) { return {load16(row.body + 16 * unit), load2(side_of(row, unit))}; }
-    static DEVICE Group decode(const Raw &raw, int, int index) {
+    static DEVICE Group decode(const Raw &raw, int, int index, const Point *grid = points()) {
         u32 indices = word(raw.q, 2 * index), rest = word(raw.q, 2 * index + 1);
         Group g = scaled(odd_times(from_half(raw.scale) / 8, rest >> 28));
-        UNROLL for (int i = 0; i < 4; i++) set_eight(g, i, __ldg(IQ2_XXS_GRID + byte_of(indices, i)), even_signs(rest >> 7 * i));
+        UNROLL for (int i = 0; i < 4; i++) set_eight(g, i, grid[byte_of(indices, i)], even_signs(rest >> 7 * i));
         return g;
     }
 };
@@ -180,7 +184,7 @@ DEVICE Group scaled_by_nibbles(u32 scale, u32 factors) {
 }
 
 // Body: 32 times 7 signs over a 9-bit index. Side: f16 scale, 16 nibbles of factors.
-template <> struct Codec<IQ2_XS> : GridBlocks<64, 10, true> {
+template <> struct Codec<IQ2_XS> : GridBlocks<64, 10, true, u64, 512, IQ2_XS_GRID> {
     struct Raw {
         uint4 q;
         u32 factors, scale;
@@ -189,18 +193,18 @@ template <> struct Codec<IQ2_XS> : GridBlocks<64, 10, true> {
         const u8 *side = side_of(row, unit);
         return {load16(row.body + 16 * unit), load2(side + 2 + unit % 4 * 2), load2(side)};
     }
-    static DEVICE Group decode(const Raw &raw, int, int index) {
+    static DEVICE Group decode(const Raw &raw, int, int index, const Point *grid = points()) {
         Group g = scaled_by_nibbles(raw.scale, byte_of(raw.factors, index));
         UNROLL for (int i = 0; i < 4; i++) {
             u32 both = word(raw.q, 2 * index + i / 2) >> i % 2 * 16;
-            set_eight(g, i, __ldg(IQ2_XS_GRID + (both & 511)), even_signs(both >> 9));
+            set_eight(g, i, grid[both & 511], even_signs(both >> 9));
         }
         return g;
     }
 };
 
 // Body: 32 indices, 32 bytes of signs, 8 of the indices' top bit pairs, 16 nibbles of factors. Side: f16 scale.
-template <> struct Codec<IQ2_S> : GridBlocks<80, 2, true> {
+template <> struct Codec<IQ2_S> : GridBlocks<80, 2, true, u64, 1024, IQ2_S_GRID> {
     struct Raw {
         uint2 indices, signs;
         u32 top, factors, scale;
@@ -210,11 +214,11 @@ template <> struct Codec<IQ2_S> : GridBlocks<80, 2, true> {
         return {load8(body + unit % 4 * 8), load8(body + 32 + unit % 4 * 8), load2(body + 64 + unit % 4 * 2),
                 load2(body + 72 + unit % 4 * 2), load2(side_of(row, unit))};
     }
-    static DEVICE Group decode(const Raw &raw, int, int index) {
+    static DEVICE Group decode(const Raw &raw, int, int index, const Point *grid = points()) {
         Group g = scaled_by_nibbles(raw.scale, byte_of(raw.factors, index));
         UNROLL for (int i = 0; i < 4; i++) {
             u32 at = byte_of(word(raw.indices, index), i) | (raw.top >> (8 * index + 2 * i) & 3) << 8;
-            set_eight(g, i, __ldg(IQ2_S_GRID + at), word(raw.signs, index) >> 8 * i);
+            set_eight(g, i, grid[at], word(raw.signs, index) >> 8 * i);
         }
         return g;
     }
@@ -224,7 +228,7 @@ template <> struct Codec<IQ2_S> : GridBlocks<80, 2, true> {
 
 // Body: 32 indices, then 16 bits per group: the top 3 of each index, a 3-bit factor, and a bit that moves
 // the group down. Side: f16 scale.
-template <> struct Codec<IQ1_S> : GridBlocks<48, 2, false> {
+template <> struct Codec<IQ1_S> : GridBlocks<48, 2, false, u64, 2048, IQ1_GRID> {
     static constexpr bool SIGNED = false;
     struct Raw {
         uint2 indices;
@@ -234,12 +238,12 @@ template <> struct Codec<IQ1_S> : GridBlocks<48, 2, false> {
         const u8 *body = body_of(row, unit);
         return {load8(body + unit % 4 * 8), load4(body + 32 + unit % 4 * 4), load2(side_of(row, unit))};
     }
-    static DEVICE Group decode(const Raw &raw, int, int index) {
+    static DEVICE Group decode(const Raw &raw, int, int index, const Point *grid = points()) {
         u32 rest = raw.rest >> 16 * index;
         Group g = scaled(odd_times(from_half(raw.scale) / 8, rest >> 12 & 7));
         g.min[0] = g.scale[0] * (rest & 0x8000 ? 9.f : 7.f);
         UNROLL for (int i = 0; i < 4; i++) {
-            u64 point = __ldg(IQ1_GRID + (byte_of(word(raw.indices, index), i) | (rest >> 3 * i & 7) << 8));
+            u64 point = grid[byte_of(word(raw.indices, index), i) | (rest >> 3 * i & 7) << 8];
             g.q[2 * i] = (u32)point, g.q[2 * i + 1] = (u32)(point >> 32);
         }
         return g;
@@ -248,7 +252,7 @@ template <> struct Codec<IQ1_S> : GridBlocks<48, 2, false> {
 
 // Body: 32 indices, a nibble for each with its top 3 bits under one that moves the point down. Side: four
 // times 16 bits, each four 3-bit factors under a nibble of the f16 scale.
-template <> struct Codec<IQ1_M> : GridBlocks<48, 8, true> {
+template <> struct Codec<IQ1_M> : GridBlocks<48, 8, true, u64, 2048, IQ1_GRID> {
     struct Raw {
         uint2 indices, side;
         u32 rest;
@@ -257,14 +261,14 @@ template <> struct Codec<IQ1_M> : GridBlocks<48, 8, true> {
         const u8 *body = body_of(row, unit);
         return {load8(body + unit % 4 * 8), load8(side_of(row, unit)), load4(body + 32 + unit % 4 * 4)};
     }
-    static DEVICE Group decode(const Raw &raw, int unit, int index) {
+    static DEVICE Group decode(const Raw &raw, int unit, int index, const Point *grid = points()) {
         u32 tops = __byte_perm(raw.side.x, raw.side.y, 0x7531) & BYTES(0xF0);
         float scale = from_half(__byte_perm(tops >> 4 | tops >> 8, 0, 0x20)) / 8;
         u32 factors = word(raw.side, unit / 2 % 2) >> (unit % 2 * 16 + 6 * index);
         Group g = scaled(odd_times(scale, factors & 7), odd_times(scale, factors >> 3 & 7));
         UNROLL for (int i = 0; i < 4; i++) {
             u32 nibble = raw.rest >> (16 * index + 4 * i);
-            u64 point = __ldg(IQ1_GRID + (byte_of(word(raw.indices, index), i) | (nibble & 7) << 8));
+            u64 point = grid[byte_of(word(raw.indices, index), i) | (nibble & 7) << 8];
             // Subtracts 9 or 7 from each byte; 128 more, flipped away afterwards, keeps bytes from borrowing.
             u32 shift = nibble & 8 ? BYTES(128 - 9) : BYTES(128 - 7);
             g.q[2 * i] = ((u32)point + shift) ^ BYTES(0x80), g.q[2 * i + 1] = ((u32)(point >> 32) + shift) ^ BYTES(0x80);

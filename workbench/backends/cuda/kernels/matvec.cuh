@@ -11,6 +11,7 @@
 
 // One block per SM. With twice the warps each would get 64 registers, which is slower for every format.
 constexpr int MATVEC_THREADS = 512;
+constexpr int MATVEC_SHARED_GRID_ARCH = 75;  // older GPUs need their 48 KiB for the activations of long rows
 constexpr int MATVEC_PREFETCH = 2560;  // bytes of each first dense row that are requested before the input is ready
 
 // The rows of one matrix, or of gate and up, taken as pairs. A set is a pair for each team of a warp.
@@ -62,6 +63,29 @@ template <class F, bool GATED, int LANES> struct Pairs {
 
 DEVICE const float *own_input(const LinearArgs &a) { return a.x + (u64)(blockIdx.y / (u32)(a.slots / a.tokens)) * a.x_stride; }
 
+// A format's grid of points. A warp's scattered look-ups are faster in shared memory, if the GPU has enough of it.
+template <class F> struct Grid {
+    static constexpr bool IS_SHARED = F::HAS_GRID && ARCH >= 10 * MATVEC_SHARED_GRID_ARCH;
+
+    static DEVICE auto *copy() {
+        __shared__ typename F::Point points[F::POINTS];
+        return points;
+    }
+
+    // The block must meet at a barrier before it decodes.
+    static DEVICE void share() {
+        if constexpr (IS_SHARED) {
+            UNROLL for (int first = 0; first < F::POINTS; first += MATVEC_THREADS)
+                if (first + threadIdx.x < F::POINTS) copy()[first + threadIdx.x] = F::points()[first + threadIdx.x];
+        }
+    }
+
+    static DEVICE Group decode(const typename F::Raw &raw, int unit, int index) {
+        if constexpr (IS_SHARED) return F::decode(raw, unit, index, copy());
+        else return F::decode(raw, unit, index);
+    }
+};
+
 // A warp's weights, AHEAD steps before their use, from one set into the next. In a step, a lane takes UNITS of both rows.
 template <class F, bool GATED, int LANES> struct WeightStream {
     static constexpr int UNITS = F::GROUPS == 1 && sizeof(typename F::Raw) <= 32 ? 2 : 1;
@@ -103,7 +127,7 @@ template <class F, bool GATED, int LANES> struct WeightStream {
                 int group = F::group(unit, i);
                 uint4 x[2] = {in.q[0][Input::slot(group)], in.q[1][Input::slot(group)]};
                 float2 scale_and_sum = in.scale_and_sum[group];
-                UNROLL for (int r = 0; r < 2; r++) sums[r] += dot_group<F>(F::decode(step.raw[n][r], unit, i), x, scale_and_sum);
+                UNROLL for (int r = 0; r < 2; r++) sums[r] += dot_group<F>(Grid<F>::decode(step.raw[n][r], unit, i), x, scale_and_sum);
             }
         }
     }
@@ -144,6 +168,7 @@ template <class F, bool GATED, int LANES> DEVICE void multiply_quantised(Pairs<F
     Span span(frame);
 
     Quantiser quantiser(in);
+    Grid<F>::share();
     if (r.ids) {
         pairs.expert = EXPERT_OF(&r, blockIdx.y);
         int home = home_of(r, pairs.expert);
