@@ -186,7 +186,10 @@ class CudaQueue(Queue):
         stamps = self._exported.array.view(np.int64)[:count].copy()
         (gpu_then, host_then), (gpu_now, host_now) = self._aligned, self._read_clocks()
         rate = (host_now - host_then) / (gpu_now - gpu_then)
-        return host_then + np.rint((stamps - gpu_then) * rate).astype(np.int64)
+        stamps -= gpu_then  # in place, since fresh pages for so large an array cost more than the arithmetic
+        np.multiply(stamps, rate, out=stamps, casting="unsafe")
+        stamps += host_then
+        return stamps
 
     def _export(self, kernel: sources.KernelSpec, count: int, threads: int) -> Callable[[], None]:
         args: Any = FRAME.ExportArgs(self._exported.address, count)
