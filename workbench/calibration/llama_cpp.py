@@ -93,8 +93,10 @@ def calibrate_llama_cpp(executable: str, machine: Machine, models: Mapping[str, 
     decode_us = {each.test.threads: each.us for each in by_threads}
     threads = fastest_threads(decode_us)
     runs = run(models["dense"], on_cpu, sizes.cpu_batches[-1], 0, [threads])
+    # Attention on the CPU must outweigh the weights, or their drift is taken for it. Only a GPU gets that deep quickly.
+    cpu_depth = sizes.depths[0] if has_gpu else sizes.depths[1] // 4
     for model in models.values():
-        runs += run(model, "-ngl 1", batch, sizes.depths[1] // (1 if has_gpu else 4), [threads])
+        runs += run(model, "-ngl 1", batch, cpu_depth, [threads])
         if has_gpu:
             runs += run(model, "-ngl 999", batch, sizes.depths[0], [threads], _QUICK_STEPS)
             runs += run(model, f"-ngl 999 -ot {probes.FFN_RULE}", batch, 0, [threads])
