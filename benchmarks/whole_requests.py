@@ -34,11 +34,11 @@ from .request_summary import summarize_cells, summarize_contest, summarize_entra
 
 BUDGETS_GIB = {f"{QWEN_30B}:skewed": (6.0, 10.0), f"{GPT_OSS_20B}:skewed": (4.5, 8.0), LLAMA_8B: (3.5, 4.5)}
 _SECONDS_WITH_EXPERTS, _SECONDS_IF_DENSE = 100, 70  # for a budget; no further round starts that would end later
-_TURN = 32  # tokens
+_TURN = 8  # tokens; a shared host's speed changes within a second
 _WARM_PROMPT, _WARM_REPLY = 256, 48  # which load the kernels, and fill an expert cache
 _USUAL_BATCH = 512
 _TRACED_TOKENS = 256
-_NEAR = 1.15  # a rival that takes longer than this, beside the best one, runs no further rounds
+_NEAR = 1.15  # a rival that takes longer than this, beside the fastest entrant, runs no further rounds
 _MOST_ROUNDS = 5
 _RAM_RESERVE = 6 * GIB
 
@@ -77,10 +77,8 @@ def _nearest(everyone: list[Running], depth: int) -> list[Running]:
     times = {running: np.mean(running.seconds[depth]) for running in _working(everyone) if depth in running.seconds}
     plans = [running for running in times if running.entrant.name == PLAN]
     rivals = [running for running in times if running not in plans]
-    if not plans or not rivals:
-        return []
-    best = min(times[rival] for rival in rivals)
-    return plans + [rival for rival in rivals if times[rival] <= _NEAR * best]
+    near = [rival for rival in rivals if times[rival] <= _NEAR * min(times.values())]
+    return plans + near if plans and near else []
 
 
 def _ram_to_spare() -> int:
