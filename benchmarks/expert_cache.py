@@ -24,6 +24,7 @@ from workbench.common.engines import LLAMA_CPP, WORKBENCH
 from workbench.common.formatting import table_text
 from workbench.common.units import MIB
 from workbench.llamacpp.builds import BATCHED_BENCH
+from workbench.llamacpp.expert_biases import has_expert_biases, without_biases
 from workbench.llamacpp.export import server_arguments
 from workbench.llamacpp.programs import program_beside
 from workbench.profile import Profile, timers
@@ -50,7 +51,10 @@ def in_llama_cpp(llama_bench: str, case: Case, mib: int, cpu_shares: list[float]
     """Return a row for each CPU share. All of them are in the RAM at once."""
     if (program := program_beside(llama_bench, BATCHED_BENCH)) is None:
         raise SystemExit(f"there is no {BATCHED_BENCH} beside {llama_bench}")
-    flags = [f"-ngl 999 {with_cache(mib)} -lm none --moe-cache-cpu-share {share:g}" for share in cpu_shares]
+    cached = with_cache(mib)
+    if has_expert_biases(build_program(case.model)):
+        cached = replace(cached, rules=without_biases(cached.rules))
+    flags = [f"-ngl 999 {cached} -lm none --moe-cache-cpu-share {share:g}" for share in cpu_shares]
     start = [program, "-m", str(case.model.path)]
     commands = [start + server_arguments(wb.Placement.parse(own), _CONTEXT, _BATCH, case.threads) for own in flags]
     return [

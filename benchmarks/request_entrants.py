@@ -9,6 +9,7 @@ from functools import cached_property, partial
 import workbench as wb
 from workbench.common.units import GIB, MIB
 from workbench.llamacpp.costs import LlamaCppCosts
+from workbench.llamacpp.expert_biases import has_expert_biases, without_biases
 from workbench.llamacpp.expert_cache import ExpertBlocks
 from workbench.llamacpp.export import server_arguments
 from workbench.planning.plain_flags import cpu_experts
@@ -113,7 +114,10 @@ class Entrants:
         (on_host,) = ExpertBlocks(program).on_host(placement).values()
         room = budget - self._memory(placement, batch)[0]
         whole = min(max(int((1 - part) * room / max(on_host.values())), 0), blocks - 1)
-        placement = replace(placement, rules=cpu_experts(blocks - whole, blocks))
+        rules = cpu_experts(blocks - whole, blocks)
+        if has_expert_biases(program) and not cpu_share:
+            rules = without_biases(rules)
+        placement = replace(placement, rules=rules)
         if (mib := (budget - self._memory(placement, batch)[0]) // MIB) <= 0:
             raise wb.WorkbenchError("the budget leaves no room for a cache")
         placement = replace(placement, moe_cache_mib=mib, moe_cache_cpu_share=cpu_share)

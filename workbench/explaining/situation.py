@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from ..common.device_names import CPU, FIRST_GPU
 from ..common.engines import LLAMA_CPP
@@ -12,11 +12,14 @@ from ..hardware import Machine
 from ..llamacpp.buffers import LATE_BUFFERS
 from ..llamacpp.commands import Command
 from ..llamacpp.editing import Changes
+from ..llamacpp.expert_biases import with_biases, without_biases
 from ..llamacpp.known_flags import BENCH
 from ..llamacpp.server_log import ServerLog
 from ..model import Model
+from ..placement import Placement
 from ..planning.candidates import Candidate, Pricer
 from ..planning.engines import MARGIN, runtime_buffer, total_bytes, vram_by_gpu
+from ..planning.plain_flags import cpu_experts
 from ..planning.server import GROWING
 from ..planning.setups import Overrides, Setup, set_up, split_by_bytes
 from ..program import Program
@@ -219,14 +222,21 @@ class Situation:
         cleared: Changes = {flag: None for flag in _WEIGHT_FLAGS if command.has(flag)}
         on_gpu = {**cleared, "-ngl": everything} if layers is not None and layers <= blocks else cleared
         if self.program.has_experts or command.placement.rules:
-            flag = "--n-cpu-moe" if self.program.has_experts else "--n-cpu-ffn"
+            moving = partial(self._moving_ffns, command.placement)
             if not command.has("-ngl") and command.is_server:  # without any rule, --fit would take over
                 on_gpu = {**on_gpu, "-ngl": everything}
-            if (found := self._fullest(command, lambda off: {**on_gpu, flag: off or None}, blocks)) is not None:
+            if (found := self._fullest(command, lambda off: {**on_gpu, **moving(off)}, blocks)) is not None:
                 return found
         return self.filling_with_blocks(
             command, {**cleared, "--cpu-moe": True} if self.program.has_experts else cleared
         )
+
+    def _moving_ffns(self, placement: Placement, count: int) -> Changes:
+        """Return the flag that puts the FFNs or experts of the first blocks on the CPU. A cache keeps its biases."""
+        assert self.program is not None
+        if count and placement.moe_cache_mib and placement.rules != with_biases(placement.rules):
+            return {"-ot": str(*without_biases(cpu_experts(count, self.program.blocks)))}
+        return {"--n-cpu-moe" if self.program.has_experts else "--n-cpu-ffn": count or None}
 
     def filling_with_blocks(self, command: Command, beside: Changes | None = None) -> Changes | None:
         """Return the highest -ngl that fits `beside` some other changes, together with those."""

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from ..common.device_names import CPU
 from ..common.display import counted
-from ..common.units import GIB, MIB, format_size
+from ..common.units import GIB, MIB, ceil_div, format_size
 from ..llamacpp.commands import ALL_THREADS, FIT_MARGIN, Command
 from ..llamacpp.costs import PINNING_RESERVE
 from ..llamacpp.editing import Changes
+from ..llamacpp.expert_biases import biases_of, without_biases
 from ..llamacpp.known_flags import BENCH
 from ..planning.candidates import USUAL_BATCH
 from ..planning.engines import total_bytes
@@ -201,6 +202,22 @@ def attention_on_cpu(situation: Situation, command: Command) -> Iterator[Suspect
         yield Suspect("whole blocks on the CPU", evidence, fills_gpu=True)
 
 
+def biases_on_cpu(situation: Situation, command: Command) -> Iterator[Suspect]:
+    placement, program = command.placement, situation.program
+    if not (program and placement.moe_cache_mib and situation.can_predict) or placement.moe_cache_cpu_share:
+        return
+    nbytes = sum(bias.nbytes for op in program.ops for bias in biases_of(op) if placement.rule_for(bias.name))
+    rules, smaller_mib = without_biases(placement.rules), placement.moe_cache_mib - ceil_div(nbytes, MIB)
+    if nbytes and rules != placement.rules and smaller_mib > 0:
+        evidence = "the cache makes the experts' products on the GPU, and each goes to the CPU and back for its bias"
+        changes: Changes = {
+            **dict.fromkeys(filter(command.has, ("--cpu-moe", "--n-cpu-moe", "--n-cpu-ffn"))),
+            "-ot": ",".join(map(str, rules)),
+            "--moe-cache-mib": smaller_mib,
+        }
+        yield Suspect("biases on the CPU", evidence, changes)
+
+
 def slow_expert_cache(situation: Situation, command: Command) -> Iterator[Suspect]:
     if command.placement.moe_cache_mib and situation.can_predict:
         evidence = "each miss of the expert cache crosses the PCIe link, which costs more here than the hits save"
@@ -267,6 +284,7 @@ DETECTORS: tuple[Detector, ...] = (
     unused_vram,
     attention_on_cpu,
     unpinned_weights,
+    biases_on_cpu,
     slow_expert_cache,
     small_batch,
     saved_prompts,

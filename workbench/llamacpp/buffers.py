@@ -1,10 +1,13 @@
 """What llama.cpp allocates for a schedule."""
 
+from dataclasses import replace
+
 from ..common.device_names import CPU
 from ..common.units import KIB, MIB
 from ..opset import Attention
 from ..schedule import Buffer, Schedule
 from .compute_buffer import ComputeBuffer, has_all_layers, is_regular
+from .expert_biases import bias_device
 from .expert_cache import pools_by_layer
 
 RUNTIME_ON_H200 = 570 * MIB  # the CUDA context and the kernels, for a machine that does not say
@@ -24,7 +27,7 @@ def llama_cpp_buffers(schedule: Schedule, batch_logits: bool = True) -> list[Buf
         caches = [buffer for device in schedule.devices for buffer in schedule.cache_buffers(device)]
         buffers = _loaded_weights(schedule) + caches
     else:
-        buffers = [buffer for buffer in schedule.buffers() if buffer.kind != "scratch"]
+        buffers = [_by_its_own_name(buffer, schedule) for buffer in schedule.buffers() if buffer.kind != "scratch"]
     for device in schedule.devices:
         scratch = _scratch(schedule, device, batch_logits)
         buffers += [Buffer(device, "scratch", None, name, size) for name, size in scratch.items()]
@@ -50,6 +53,13 @@ def refused_cache_types(schedule: Schedule) -> str | None:
     if "f8_e4m3" in types:
         return "a latent cache cannot be f8_e4m3"
     return "a latent cache needs the same type for keys and values" if types[0] != types[1] else None
+
+
+def _by_its_own_name(buffer: Buffer, schedule: Schedule) -> Buffer:
+    """Our engine keeps the biases of experts beside their matrices, and llama.cpp does not."""
+    if not buffer.name.endswith("_exps.bias"):
+        return buffer
+    return replace(buffer, device=bias_device(schedule.placement, buffer.name, buffer.layer, schedule.program.blocks))
 
 
 def _loaded_weights(schedule: Schedule) -> list[Buffer]:

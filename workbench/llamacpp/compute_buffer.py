@@ -8,6 +8,7 @@ from ..opset.operands import VALUE_BYTES
 from ..placement.placement import OFFLOAD_BATCH, Placement
 from ..placement.rules import EXPERTS
 from ..schedule import Schedule
+from .expert_biases import with_biases
 from .export import plain_rule
 
 # As on Hopper; smaller cards need less.
@@ -23,7 +24,7 @@ def has_all_layers(placement: Placement, blocks: int) -> bool:
 def is_regular(placement: Placement, blocks: int) -> bool:
     """Return whether every block does all of a prompt's work on one GPU, and at most its experts are on the CPU."""
     stays_on_gpu = len(placement.layer_gpus) == 1 and placement.offload_batch is not None and not placement.kv_on_cpu
-    moves_experts = all(plain_rule(rule) and rule.pattern.endswith(EXPERTS) for rule in placement.rules)
+    moves_experts = all(plain_rule(rule) and rule.pattern.endswith(EXPERTS) for rule in with_biases(placement.rules))
     return has_all_layers(placement, blocks) and stays_on_gpu and moves_experts
 
 

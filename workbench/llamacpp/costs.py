@@ -41,6 +41,7 @@ from ..placement import Placement
 from ..schedule import Schedule, Segment
 from ..schedule.schedule import CONTEXT_PADDING
 from .buffers import RUNTIME_ON_H200, is_pipelined
+from .expert_biases import bias_device, biases_of
 from .expert_cache import MOST_TOKENS, is_cacheable, pools_by_layer
 
 FITTED_PATH = Path(__file__).with_name("fitted.json")  # written by `python -m benchmarks.published`
@@ -186,7 +187,15 @@ class LlamaCppCosts(CostModel):
             pool = pools_by_layer(schedule.program, placement).get(op.layer)
             if pool and segment.device in (CPU, pool.gpu):
                 return self.cached_demands(op, chunk, pool.share, placement, is_streamed=segment.device != CPU)
-        return super()._placed_demands(op, segment, schedule, chunk, is_pinned, beside_us)
+        demands = super()._placed_demands(op, segment, schedule, chunk, is_pinned, beside_us)
+        if segment.device == CPU and not _is_last_product(op):  # that one's result goes to the GPU anyway
+            devices = [bias_device(placement, bias.name, op.layer, schedule.program.blocks) for bias in biases_of(op)]
+            demands += self._round_trips(op, chunk, sum(device != CPU for device in devices))
+        return demands
+
+    def _round_trips(self, op: Op, chunk: Chunk, count: int) -> list[Demand]:
+        """Those of an op's result, to the other device and back."""
+        return 2 * count * self.copy_demands(op.outputs[0].nbytes(chunk.tokens)) if count else []
 
     def cached_demands(
         self, op: Op, chunk: Chunk, share: float, placement: Placement, is_streamed: bool
@@ -208,17 +217,16 @@ class LlamaCppCosts(CostModel):
         uploaded = missed - on_cpu
         demands = self.op_demands(op, "gpu", chunk) + self.upload_demands(uploaded * used_bytes, placement.is_pinned)
         demands.append(Demand("link copy", _UPLOAD_LAUNCH * uploaded * used * op.routing.experts * len(op.weights)))
+        biases = biases_of(op)
         if not placement.moe_cache_cpu_share:
-            return demands
+            rules = [placement.rule_for(bias.name) for bias in biases]
+            return demands + self._round_trips(op, chunk, sum(rule.device == CPU for rule in rules if rule))
         cpu_demands = partly(self.op_demands(op, "cpu", chunk), on_cpu)
-        if any(projection.bias for projection in op.projections):  # measured on gpt-oss, the devices then take turns
-            demands += cpu_demands
-        else:
-            read_us = missed * used_bytes / self.machine.cpu.read_gb_per_s / 1e3
-            demands = self._side_by_side(demands, cpu_demands, Demand(cpu_demands[0].name, 0, read_us), chunk)
-        if len(op.inputs) == 2:  # the block's last product: the row has gone to the CPU, and the sum comes back
-            demands += 2 * self.copy_demands(op.outputs[0].nbytes(chunk.tokens))
-        return demands
+        if biases:  # wherever they are, one device has to visit them, so the two take turns
+            return demands + cpu_demands + self._round_trips(op, chunk, len(biases))
+        read_us = missed * used_bytes / self.machine.cpu.read_gb_per_s / 1e3
+        demands = self._side_by_side(demands, cpu_demands, Demand(cpu_demands[0].name, 0, read_us), chunk)
+        return demands + self._round_trips(op, chunk, _is_last_product(op))  # the row goes, and the sum comes back
 
     def _side_by_side(self, first: list[Demand], second: list[Demand], from_ram: Demand, chunk: Chunk) -> list[Demand]:
         """Return what is exposed of two devices' work, but no less than all that they read from the RAM."""
@@ -235,6 +243,11 @@ class LlamaCppCosts(CostModel):
 
     def is_pipelined(self, schedule: Schedule) -> bool:
         return is_pipelined(schedule)
+
+
+def _is_last_product(op: Op) -> bool:
+    """Of a block's experts."""
+    return isinstance(op, Experts) and len(op.inputs) == 2
 
 
 def _gpu_kernels(op: Op) -> float:

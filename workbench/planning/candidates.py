@@ -17,6 +17,7 @@ from ..hardware.machine import Machine
 from ..hardware.ranges import basis, range_us
 from ..llamacpp.apps import App
 from ..llamacpp.builds import CURRENT, Build
+from ..llamacpp.expert_biases import uncached
 from ..llamacpp.expert_cache import gpu_shares, pools_by_layer
 from ..llamacpp.export import server_arguments
 from ..model import Model
@@ -191,11 +192,11 @@ class Pricer:
         )
         less_mib = math.ceil(max(more[gpu] / share for gpu, share in shares.items()) / MIB)
         smaller = replace(placement, moe_cache_mib=max(placement.moe_cache_mib - less_mib, 0))
-        return smaller if pools_by_layer(self.program, smaller) else placement.without_expert_cache()
+        return smaller if pools_by_layer(self.program, smaller) else uncached(placement)
 
     def batch_for_llama_bench(self, candidate: Candidate, context: int, budget: Memory) -> int:
         """Return the batch, halved until llama-bench has room for its logits, if that helps. It reserves `context`."""
-        problem, placement = self.problem, candidate.placement.without_expert_cache()
+        problem, placement = self.problem, uncached(candidate.placement)
         for halvings in range(candidate.batch.bit_length()):
             schedule = fused_schedule(self.program, placement, context, candidate.batch >> halvings, LLAMA_CPP)
             buffers = engine_buffers(schedule, LLAMA_CPP, problem.machine, Server(is_other_program=True), problem.model)

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import replace
 
+from ..common.engines import LLAMA_CPP
 from ..common.units import MIB
 from ..hardware.costs import runs_in
 from ..llamacpp.costs import LlamaCppCosts
+from ..llamacpp.expert_biases import has_expert_biases, without_biases
 from ..llamacpp.expert_cache import ExpertBlocks, Pool, gpu_shares, is_cacheable
 from ..opset import Op
 from ..placement import Placement
@@ -21,8 +23,16 @@ STEP_MIB = 50
 
 
 class CacheFinder(ABC):
-    def __init__(self, estimates: Estimates) -> None:
+    def __init__(self, estimates: Estimates, uploads_every_miss: bool) -> None:
+        """If llama.cpp is to run the plan and `uploads_every_miss`, the experts' biases are better off on the GPU."""
         self._estimates = estimates
+        is_exported = LLAMA_CPP in estimates.problem.engines
+        self._leaves_biases = is_exported and uploads_every_miss and has_expert_biases(estimates.pricer.program)
+
+    def _uncached(self, trial: Trial, count: int) -> Placement:
+        """Return the placement whose first `count` blocks have their experts on the CPU."""
+        rules = cpu_experts(count, self._estimates.blocks)
+        return replace(self._estimates.base(trial), rules=without_biases(rules) if self._leaves_biases else rules)
 
     def best(self, trial: Trial, budget: Memory, to_beat: float) -> Proposal | None:
         """With several GPUs all blocks are cached, since a card's part of the cache goes by its count of layers."""
@@ -42,19 +52,19 @@ class CacheFinder(ABC):
 
     @abstractmethod
     def _with_cached_blocks(self, trial: Trial, budget: Memory, count: int) -> Proposal | None:
-        """Return the placement whose first `count` blocks have their experts on the CPU, if a cache fits beside it."""
+        """Return the placement with a cache for the first `count` blocks, if one fits."""
 
 
 class ExpertCache(CacheFinder):
     """llama.cpp's."""
 
     def __init__(self, estimates: Estimates, cpu_share: float | None) -> None:
-        super().__init__(estimates)
+        super().__init__(estimates, uploads_every_miss=not cpu_share)
         self._cpu_share, self._blocks = cpu_share, ExpertBlocks(estimates.pricer.program)
 
     def _with_cached_blocks(self, trial: Trial, budget: Memory, count: int) -> Proposal | None:
         estimates = self._estimates
-        placement = replace(estimates.base(trial), rules=cpu_experts(count, estimates.blocks))
+        placement = self._uncached(trial, count)
         if placement.gpus:
             placement = replace(placement, tensor_split=self._split(trial, budget))
         devices = estimates.devices(placement)

@@ -16,13 +16,15 @@ _FFN_MATRIX = re.compile(r"ffn_(gate|up|gate_up|down)(_shexp)?\.")
 
 
 def layout_table(buffers: Iterable[Buffer]) -> pd.DataFrame:
-    rows = [(b.layer, _part(b), b.device, b.bytes) for b in buffers if b.kind in ("weight", "kv", "state")]
+    held = [b for b in buffers if b.kind in ("weight", "kv", "state")]
+    with_experts = {(b.layer, b.device) for b in held if b.name.endswith("_exps.weight")}
+    rows = [(b.layer, _part(b, (b.layer, b.device) in with_experts), b.device, b.bytes) for b in held]
     table = pd.DataFrame(rows, columns=["layer", "part", "device", "bytes"]).astype({"layer": "Int64"})
     return table.groupby(["layer", "part", "device"], dropna=False, as_index=False)["bytes"].sum()
 
 
-def _part(buffer: Buffer) -> str:
-    """Norms and routers count as attention, whose device they share."""
+def _part(buffer: Buffer, is_beside_experts: bool) -> str:
+    """Norms, routers and the biases that experts leave behind count as attention, whose device they share."""
     name = buffer.name
     if buffer.kind != "weight":
         return "embedding" if buffer.layer is None else "KV"  # a look-up of n-grams keeps the last tokens
@@ -30,6 +32,8 @@ def _part(buffer: Buffer) -> str:
         if name in TABLES and buffer.device == CPU:
             return "embedding"
         return "other" if name.startswith("rope") else "head"
+    if name.endswith("_exps.bias") and not is_beside_experts:
+        return "attention"
     if "exps" in name or "exp_probs_b" in name:
         return "experts"
     return "FFN" if _FFN_MATRIX.search(name) else "attention"

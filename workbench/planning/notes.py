@@ -7,6 +7,7 @@ from ..common.units import format_size
 from ..llamacpp.buffers import refused_cache_types
 from ..llamacpp.builds import CURRENT
 from ..llamacpp.commands import CACHE_RAM, CHECKPOINTS
+from ..llamacpp.expert_biases import with_biases
 from ..llamacpp.slow_paths import slow_attention
 from .budgets import Memory
 from .candidates import Candidate, Pricer
@@ -53,6 +54,8 @@ def _in_llama_cpp(pricer: Pricer, best: Candidate, budget: Memory) -> list[str]:
         notes += [
             sentence(f"{slow}, which is not priced") for slow in slow_attention(pricer.program, placement.kv_types)
         ]
+    if placement.rules != with_biases(placement.rules):
+        notes.append("The -ot rule leaves the experts' biases on the GPU. With --cpu-moe, the cache would be slower.")
     is_build_assumed = problem.build == CURRENT and problem.build.path is None and not problem.app
     if is_build_assumed and (placement.is_pinned or placement.moe_cache_mib):
         notes.append("These flags are for the current llama.cpp. If yours rejects one, give its path as --build.")

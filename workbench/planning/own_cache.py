@@ -15,7 +15,6 @@ from ..schedule.expert_cache import ExpertPool, expert_pool
 from .budgets import Memory
 from .estimates import Estimates, Proposal, Trial
 from .expert_cache import STEP_MIB, CacheFinder
-from .plain_flags import cpu_experts
 from .stages import Stage
 from .workload import BOTH
 
@@ -24,7 +23,7 @@ class OwnCache(CacheFinder):
     """It leaves the CPU's share of the misses to the Decoder, which measures it."""
 
     def __init__(self, estimates: Estimates) -> None:
-        super().__init__(estimates)
+        super().__init__(estimates, uploads_every_miss=True)
         self._pools: dict[tuple[Rule, ...], ExpertPool | None] = {}
         self._in_llama_cpp = ExpertBlocks(estimates.pricer.program) if estimates.problem.engine == BOTH else None
         self._stages: dict[int | None, list[Stage]] = {}
@@ -34,7 +33,7 @@ class OwnCache(CacheFinder):
     def _with_cached_blocks(self, trial: Trial, budget: Memory, count: int) -> Proposal | None:
         """Add what the cache costs to the figures of a placement that has the cached experts on the GPU."""
         estimates, (gpu, *further), setting = self._estimates, trial.gpus, trial.setting
-        placement = replace(estimates.base(trial), rules=cpu_experts(count, estimates.blocks))
+        placement = self._uncached(trial, count)
         if further or (pool := self._pool(placement)) is None:
             return None
         layers = [block.routing.layer for block in pool.blocks]

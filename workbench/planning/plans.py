@@ -20,6 +20,7 @@ from ..decoder.budgets import Budgets, Sizes
 from ..errors import OutOfMemoryError, WorkbenchError, WorkbenchWarning, whole_number
 from ..llamacpp.apps import Settings, app_settings
 from ..llamacpp.builds import BATCHED_BENCH, is_llama_bench
+from ..llamacpp.expert_biases import uncached
 from ..llamacpp.export import batched_work_arguments, bench_arguments, environment, server_arguments
 from ..llamacpp.runner import Executable
 from ..llamacpp.server_presets import preset_text
@@ -107,7 +108,7 @@ class Plan:
         if placement.moe_cache_mib:
             message = f"llama-bench has no expert cache, and runs this plan without it; use {BATCHED_BENCH}"
             warnings.warn(message, WorkbenchWarning, stacklevel=2)
-            placement = placement.without_expert_cache()
+            placement = uncached(placement)
         test = ["-p", str(work.prompt), "-n", str(self._bench_tokens), "-d", str(work.prefill_depth)]
         settings = placement, self._bench_batch, self.threads, problem.build
         return bench_arguments(*settings, other_gpus=problem.has_several_gpus) + test

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..common.device_names import CPU
 from ..common.units import MIB
+from ..llamacpp.expert_biases import with_biases
 from ..placement import Placement
 from ..placement.placement import OFFLOAD_BATCH
 from .budgets import Memory
@@ -134,7 +135,7 @@ class Race:
             placement.kv_on_cpu,
             placement.offload_batch is None,
             placement.moe_cache_mib > 0,
-            placement.moe_cache_mib > 0 and placement.rules != cpu_experts(blocks, blocks),
+            placement.moe_cache_mib > 0 and with_biases(placement.rules) != cpu_experts(blocks, blocks),
             bool(placement.moe_cache_cpu_share),
             (placement.moe_cache_cpu_share or 0) > _EVEN_SHARE,  # the CPU's speed is the least certain part of a price
         ]
