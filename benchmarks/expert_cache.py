@@ -53,7 +53,7 @@ def in_llama_cpp(llama_bench: str, case: Case, mib: int, cpu_shares: list[float]
         raise SystemExit(f"there is no {BATCHED_BENCH} beside {llama_bench}")
     cached = with_cache(mib)
     if has_expert_biases(build_program(case.model)):
-        cached = replace(cached, rules=without_biases(cached.rules))
+        cached = replace(cached, rules=without_biases(cached.rules), label="")
     flags = [f"-ngl 999 {cached} -lm none --moe-cache-cpu-share {share:g}" for share in cpu_shares]
     start = [program, "-m", str(case.model.path)]
     commands = [start + server_arguments(wb.Placement.parse(own), _CONTEXT, _BATCH, case.threads) for own in flags]

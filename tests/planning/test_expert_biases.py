@@ -59,7 +59,7 @@ def test_a_plan_with_a_cache_leaves_the_biases_on_the_gpu(engine):
 
 def test_explain_moves_the_biases_within_the_same_vram_and_then_leaves_them():
     command = "llama-server -m m.gguf -ngl 99 --cpu-moe --moe-cache-mib 2000 -c 4096 -ub 2048 -lm none -t 4"
-    needed = wb.footprint(BIASED, command, machine=PC).query("device != 'cpu'")["bytes"].sum()
+    needed = wb.footprint(BIASED, command.replace("-m m.gguf", ""), machine=PC).query("device != 'cpu'")["bytes"].sum()
     full = replace(PC, gpu=replace(PC.gpu, reserved_bytes=PC.gpu.memory_bytes - needed - 100 * MIB))
     found = wb.explain(command, BIASED, full)
     assert list(found.causes["cause"]) == ["biases on the CPU"] and "--moe-cache-mib 1991" in found.command

@@ -11,6 +11,7 @@ import numpy as np
 from ..common.device_names import CPU
 from ..common.units import GIB
 from ..llamacpp.auto_fit import filled_split
+from ..llamacpp.expert_biases import with_biases
 from ..llamacpp.export import plain_rule
 from ..placement import Placement
 from ..placement.rules import EXPERTS, Rule
@@ -19,7 +20,8 @@ from .estimates import Estimates, Proposal, Trial
 
 
 def is_plain(placement: Placement) -> bool:
-    return all(map(plain_rule, placement.rules))
+    """A cache's rule that leaves out the biases counts as the flag that it stands for."""
+    return all(map(plain_rule, with_biases(placement.rules)))
 
 
 @cache
