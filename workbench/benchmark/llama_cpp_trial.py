@@ -44,10 +44,9 @@ def _load_mode(case: Case) -> str:
         return placement.load_mode
     on_cpu = 0
     for name, tensor in case.model.tensors.items():
-        if block := re.match(r"blk\.([0-9]+)\.", name):
-            rule = placement.rule_for(name)
-            if (rule.device if rule else placement.layer_device(int(block[1]), blocks)) == CPU:
-                on_cpu += tensor.nbytes
+        block = re.match(r"blk\.([0-9]+)\.", name)
+        if block and placement.tensor_device(name, int(block[1]), blocks) == CPU:
+            on_cpu += tensor.nbytes
     is_sent = placement.offload_batch is not None or placement.moe_cache_mib > 0
     return "none" if is_sent and 0 < on_cpu <= PINNED_SHARE_OF_RAM * ram_bytes() else "mmap"
 

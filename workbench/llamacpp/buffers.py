@@ -7,7 +7,6 @@ from ..common.units import KIB, MIB
 from ..opset import Attention
 from ..schedule import Buffer, Schedule
 from .compute_buffer import ComputeBuffer, has_all_layers, is_regular
-from .expert_biases import bias_device
 from .expert_cache import pools_by_layer
 
 RUNTIME_ON_H200 = 570 * MIB  # the CUDA context and the kernels, for a machine that does not say
@@ -59,7 +58,7 @@ def _by_its_own_name(buffer: Buffer, schedule: Schedule) -> Buffer:
     """Our engine keeps the biases of experts beside their matrices, and llama.cpp does not."""
     if not buffer.name.endswith("_exps.bias"):
         return buffer
-    return replace(buffer, device=bias_device(schedule.placement, buffer.name, buffer.layer, schedule.program.blocks))
+    return replace(buffer, device=schedule.placement.tensor_device(buffer.name, buffer.layer, schedule.program.blocks))
 
 
 def _loaded_weights(schedule: Schedule) -> list[Buffer]:

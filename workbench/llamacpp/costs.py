@@ -41,7 +41,7 @@ from ..placement import Placement
 from ..schedule import Schedule, Segment
 from ..schedule.schedule import CONTEXT_PADDING
 from .buffers import RUNTIME_ON_H200, is_pipelined
-from .expert_biases import bias_device, biases_of
+from .expert_biases import biases_of
 from .expert_cache import MOST_TOKENS, is_cacheable, pools_by_layer
 
 FITTED_PATH = Path(__file__).with_name("fitted.json")  # written by `python -m benchmarks.published`
@@ -189,7 +189,8 @@ class LlamaCppCosts(CostModel):
                 return self.cached_demands(op, chunk, pool.share, placement, is_streamed=segment.device != CPU)
         demands = super()._placed_demands(op, segment, schedule, chunk, is_pinned, beside_us)
         if segment.device == CPU and not _is_last_product(op):  # that one's result goes to the GPU anyway
-            devices = [bias_device(placement, bias.name, op.layer, schedule.program.blocks) for bias in biases_of(op)]
+            blocks = schedule.program.blocks
+            devices = [placement.tensor_device(bias.name, op.layer, blocks) for bias in biases_of(op)]
             demands += self._round_trips(op, chunk, sum(device != CPU for device in devices))
         return demands
 

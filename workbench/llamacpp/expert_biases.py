@@ -25,11 +25,6 @@ def has_expert_biases(program: Program) -> bool:
     return any(map(biases_of, program.ops))
 
 
-def bias_device(placement: Placement, name: str, layer: int | None, blocks: int) -> str:
-    rule = placement.rule_for(name)
-    return rule.device if rule else placement.layer_device(layer, blocks)
-
-
 def without_biases(rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
     """Return the rules, with those of --cpu-moe and --n-cpu-moe narrowed to the matrices."""
     return tuple(replace(rule, pattern=rule.pattern + _MATRICES) if _moves(rule, EXPERTS) else rule for rule in rules)

@@ -31,7 +31,7 @@ class Pool:
 
 
 def is_cacheable(op: Op) -> bool:
-    return isinstance(op, Experts) and op.layer is not None and op.weights[0].name.endswith("_exps.weight")
+    return isinstance(op, Experts) and op.is_cacheable
 
 
 class ExpertBlocks:

@@ -188,6 +188,11 @@ class Placement:
         """The first rule that matches."""
         return next((rule for rule in self.rules if rule.matches(tensor)), None)
 
+    def tensor_device(self, tensor: str, layer: int | None, blocks: int) -> str:
+        """Where llama.cpp puts a tensor of a block or of the head: by its rule, or else with its layer."""
+        rule = self.rule_for(tensor)
+        return rule.device if rule else self.layer_device(layer, blocks)
+
     def residency(self, tensor: str) -> str:
         rule = self.rule_for(tensor)
         return rule.residency if rule else "resident"

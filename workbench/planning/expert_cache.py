@@ -29,7 +29,7 @@ class CacheFinder(ABC):
         is_exported = LLAMA_CPP in estimates.problem.engines
         self._leaves_biases = is_exported and uploads_every_miss and has_expert_biases(estimates.pricer.program)
 
-    def _uncached(self, trial: Trial, count: int) -> Placement:
+    def _with_cpu_experts(self, trial: Trial, count: int) -> Placement:
         """Return the placement whose first `count` blocks have their experts on the CPU."""
         rules = cpu_experts(count, self._estimates.blocks)
         return replace(self._estimates.base(trial), rules=without_biases(rules) if self._leaves_biases else rules)
@@ -64,7 +64,7 @@ class ExpertCache(CacheFinder):
 
     def _with_cached_blocks(self, trial: Trial, budget: Memory, count: int) -> Proposal | None:
         estimates = self._estimates
-        placement = self._uncached(trial, count)
+        placement = self._with_cpu_experts(trial, count)
         if placement.gpus:
             placement = replace(placement, tensor_split=self._split(trial, budget))
         devices = estimates.devices(placement)

@@ -33,7 +33,7 @@ class OwnCache(CacheFinder):
     def _with_cached_blocks(self, trial: Trial, budget: Memory, count: int) -> Proposal | None:
         """Add what the cache costs to the figures of a placement that has the cached experts on the GPU."""
         estimates, (gpu, *further), setting = self._estimates, trial.gpus, trial.setting
-        placement = self._uncached(trial, count)
+        placement = self._with_cpu_experts(trial, count)
         if further or (pool := self._pool(placement)) is None:
             return None
         layers = [block.routing.layer for block in pool.blocks]
