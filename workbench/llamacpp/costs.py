@@ -1,6 +1,7 @@
 """llama.cpp's cost model. It prices the model's own ops, so what our engine fuses changes nothing here."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from functools import cache, cached_property, partial
@@ -66,6 +67,8 @@ _FUSED_WITH_NEIGHBOUR = re.compile(r"\.(ffn_up(_exps|_shexp)?|attn_[qk]_norm)\."
 _ROUTED_IN_ONE_KERNEL = {2**power for power in range(10)} | {288, 384, 576}  # counts of experts
 _STEPS_OF_ROUTING = 6
 _F32_MATMUL_SLOWNESS = 6  # cuBLAS, without tensor cores
+# Of the queries that share a KV head, in numbers: where the efficiency holds as it is, and the widest that was timed.
+_USUAL_QUERY_WIDTH, _WIDEST_QUERY_WIDTH = 1024, 8192
 _UPLOAD_LAUNCH = 0.07  # of one missing expert's matrix, in crossings: nothing waits for it
 _EXPOSED_BESIDE = 0.25  # of the shorter of two devices' work, since a block's few misses seldom divide evenly
 _CACHE_IN_PREFILL = 0.5  # a cache of a tenth of the experts saves a prompt about a twentieth of its uploads
@@ -166,6 +169,8 @@ class LlamaCppCosts(CostModel):
         if demand.name == "gpu matmul" and op.weights[0].dtype == "F32":
             flops = op.flops(chunk.tokens, chunk.position)
             return demand._replace(compute_us=_F32_MATMUL_SLOWNESS * flops / self.device(side).peak_gflop_per_s / 1e3)
+        if demand.name == "cpu attention" and isinstance(op, Attention):
+            return demand._replace(compute_us=demand.compute_us * _cpu_attention_slowness(op))
         return demand
 
     def stream_demands(self, op: Op, nbytes: float, chunk: Chunk, is_pinned: bool, beside_us: float) -> list[Demand]:
@@ -249,6 +254,15 @@ class LlamaCppCosts(CostModel):
 def _is_last_product(op: Op) -> bool:
     """Of a block's experts."""
     return isinstance(op, Experts) and len(op.inputs) == 2
+
+
+def _cpu_attention_slowness(op: Attention) -> float:
+    """Return the factor on a FLOP's time in decode. The power is measured, by `benchmarks.cpu_attention`.
+
+    Heads take turns to stride through the cache, and the first of each KV head waits for the RAM at every position.
+    """
+    width = op.inputs[0].width / op.cache.kv_heads
+    return math.sqrt(_USUAL_QUERY_WIDTH / min(width, _WIDEST_QUERY_WIDTH))
 
 
 def _gpu_kernels(op: Op) -> float:
