@@ -2,10 +2,12 @@
 
 import json
 import random
+import statistics
 import subprocess
 import sys
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -16,7 +18,7 @@ from workbench.common.units import GIB, MIB
 from workbench.hardware.cards import all_cards
 from workbench.hardware.costs import Chunk
 from workbench.llamacpp.costs import FITTED_PATH, LlamaCppCosts
-from workbench.opset import Embed
+from workbench.opset import Attention, Embed
 from workbench.planning.engines import COST_MODELS
 from workbench.program import build_program
 from workbench.schedule import build_schedule
@@ -181,6 +183,24 @@ def test_what_our_engine_fuses_changes_nothing_for_llama_cpp():
     schedules = (build_schedule(program, wb.Placement.parse("-ngl 20"), 512, 512, fused) for fused in (True, False))
     fused, unfused = (costs.time_spent(each, [Chunk(1, 100), Chunk(512, 0)]).total_us for each in schedules)
     assert fused == pytest.approx(unfused, rel=1e-9)
+
+
+def test_llama_cpps_attention_on_the_cpu_follows_the_measured_cost_of_each_shape_of_heads():
+    """One factor, the machine's, must serve shapes whose time for a FLOP differs eightfold."""
+    costs, ratios = LlamaCppCosts(wb.Machine.describe(cores=2, memory="DDR5-6000")), []
+    for row in pd.read_csv(ROOT / "data" / "epyc-2-cores" / "cpu_attention.csv").itertuples():
+        shape = replace(SHAPES["llama-8b"], blocks=1, heads=row.heads, kv_heads=row.kv_heads, head_size=row.head_size)
+        (op,) = (op for op in build_program(shape_outline("heads", shape, "Q4_K_M")).ops if isinstance(op, Attention))
+        ratios.append(costs.op_us(op, "cpu", Chunk(1, 4096)) / row.ns_per_position)
+    assert ratios == pytest.approx([statistics.median(ratios)] * len(ratios), rel=0.4)
+
+
+@pytest.mark.parametrize("mib", [3569, 4617])
+def test_a_dense_plan_for_llama_cpp_keeps_attention_on_the_gpu_where_that_was_measured_to_win(mib):
+    machine = ROOT / "data" / "h200" / "requests" / "planner" / "machine.json"
+    request = {"objective": "total", "prompt": 2048, "reply": 256, "engine": "llama.cpp"}
+    plan = wb.plan("random:llama-8b:Q4_K_M", mib * MIB, 6656, 0, machine, **request)
+    assert plan.placement.gpu_layers == 33 and plan.batch >= 256
 
 
 def test_a_range_is_wider_for_what_was_assumed_and_narrower_after_calibration():
