@@ -32,6 +32,8 @@ class FakeCuda:
     def __init__(self, count):
         self.violations = []
         self.launches = [0] * count  # of kernels and graphs
+        self.is_busy = False  # with another program, so that a clock is read only when its stream is next queried
+        self._unread_clock = None
         self._current, self._handles, self._clock_kernels = _Current(), itertools.count(1), set()
         self.cupy = SimpleNamespace(RawKernel=self._raw_kernel, cuda=self._cuda_module(count))
         self.driver = SimpleNamespace(
@@ -47,7 +49,7 @@ class FakeCuda:
             cuStreamQuery=_native(1, lambda stream: self._check("a query", stream)),
             cuEventRecord=_native(2, lambda event, stream: self._check("an event", event, stream)),
             cuStreamWaitEvent=_native(3, lambda stream, event, _: self._check("a wait for an event", stream, event)),
-            cuStreamSynchronize=_native(1, lambda stream: self._check("a wait", stream)),
+            cuStreamSynchronize=_native(1, self._wait),
         )
 
     def _cuda_module(self, count):
@@ -91,7 +93,20 @@ class FakeCuda:
         arguments, frame = (ctypes.c_void_p * 2).from_address(parameters)
         self._start("a launch", function, _Config.from_address(config).stream, _read(frame))  # the control block
         if function in self._clock_kernels:
-            _write(_read(arguments), time.perf_counter_ns())
+            self._unread_clock = _read(arguments)
+            if not self.is_busy:
+                self._write_clock()
+
+    def _write_clock(self):
+        if self._unread_clock:
+            _write(self._unread_clock, time.perf_counter_ns())
+        self._unread_clock = None
+
+    def _wait(self, stream):
+        self._check("a wait", stream)
+        if self._unread_clock:
+            self.violations.append("a reading of the clock includes the latency of a wait")
+        self._write_clock()
 
     def _check_portable(self, flags):
         if not flags & 1:
@@ -125,13 +140,20 @@ class FakeCuda:
         )
 
     def _stream(self, non_blocking):
-        handle = self._handle()
+        fake, handle = self, self._handle()
+
+        class Stream(SimpleNamespace):
+            @property
+            def done(self):
+                was_done = not fake._unread_clock
+                fake._write_clock()
+                return was_done
 
         def end_capture():
             graph = self._handle()
             return SimpleNamespace(graphExec=graph, upload=lambda stream: self._check("a graph", graph, stream.ptr))
 
-        return SimpleNamespace(
+        return Stream(
             ptr=handle,
             synchronize=lambda: None,
             begin_capture=lambda mode: self._check("a capture", handle),

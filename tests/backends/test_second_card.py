@@ -39,6 +39,13 @@ def test_all_work_starts_on_the_gpu_that_owns_it(cuda, placement, mode, timing):
     assert not cuda.violations
 
 
+def test_the_clock_of_a_busy_gpu_is_watched_and_not_waited_for(cuda):
+    cuda.is_busy = True
+    with wb.Decoder(MODEL, "gpu", context=16) as decoder, wb.profile.record() as profile:
+        decoder.step(1)
+    assert "cuda:0" in profile.tick_ns and not cuda.violations
+
+
 def test_the_fake_driver_notices_a_missing_switch(cuda, monkeypatch):
     monkeypatch.setattr(queue, "bind_current_context", lambda: lambda: None)
     with wb.Decoder(MODEL, "-ts 1,1", context=16) as decoder:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _NO_STAMP = -1
 _CLOCK_READINGS = 8
+_QUERY_NS = 1_000_000
 
 
 class _SideStream:
@@ -205,16 +206,24 @@ class CudaQueue(Queue):
             self.synchronize()
             words[0] = 0
             export()
-            deadline = time.perf_counter_ns() + 1_000_000
-            while not words[0] and time.perf_counter_ns() < deadline:
-                pass
-            if not words[0]:
-                self.synchronize()
+            self._watch(words)
             readings.append((time.perf_counter_ns() - words[0], words[0]))
         self.synchronize()
         self.tick_ns = words[1]
         offset, gpu = min(readings)
         return gpu, gpu + offset
+
+    def _watch(self, words: ctypes.Array[ctypes.c_int64]) -> None:
+        """Return as soon as the GPU has written the first word, however long other programs keep it busy.
+
+        Waiting in the driver would add its latency to the reading. A query raises errors, and submits a batched launch.
+        """
+        next_query = time.perf_counter_ns() + _QUERY_NS
+        while not words[0]:
+            if time.perf_counter_ns() >= next_query:
+                if self.stream.done:
+                    return
+                next_query = time.perf_counter_ns() + _QUERY_NS
 
     def close(self) -> None:
         self._backend.activate()
