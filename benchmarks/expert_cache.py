@@ -51,10 +51,10 @@ def in_llama_cpp(llama_bench: str, case: Case, mib: int, cpu_shares: list[float]
     """Return a row for each CPU share. All of them are in the RAM at once."""
     if (program := program_beside(llama_bench, BATCHED_BENCH)) is None:
         raise SystemExit(f"there is no {BATCHED_BENCH} beside {llama_bench}")
-    cached = with_cache(mib)
+    cached = replace(with_cache(mib), gpu_layers=999, label="")
     if has_expert_biases(build_program(case.model)):
-        cached = replace(cached, rules=without_biases(cached.rules), label="")
-    flags = [f"-ngl 999 {cached} -lm none --moe-cache-cpu-share {share:g}" for share in cpu_shares]
+        cached = replace(cached, rules=without_biases(cached.rules))
+    flags = [f"{cached} -lm none --moe-cache-cpu-share {share:g}" for share in cpu_shares]
     start = [program, "-m", str(case.model.path)]
     commands = [start + server_arguments(wb.Placement.parse(own), _CONTEXT, _BATCH, case.threads) for own in flags]
     return [
@@ -156,7 +156,7 @@ def summarize(table: pd.DataFrame) -> pd.DataFrame:
     best = table.sort_values("tokens_per_s").groupby([*_CELL, "engine", "kind"]).last()
     speeds = best["tokens_per_s"].unstack(["engine", "kind"])
     ours = best.xs((WORKBENCH, _CACHE), level=["engine", "kind"])
-    summary = ours[["tokens_per_s", "noise_pct", "expert_hit_pct", "profiling_pct"]].assign(
+    summary = ours.reindex(columns=["tokens_per_s", "noise_pct", "expert_hit_pct", "profiling_pct"]).assign(
         vram_mib=ours["vram_bytes"] / MIB,
         to_whole_blocks=ours["tokens_per_s"] / speeds[WORKBENCH, _BLOCKS],
         to_llama_cpp=ours["tokens_per_s"] / speeds.get((LLAMA_CPP, _CACHE), np.nan),
