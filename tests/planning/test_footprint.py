@@ -1,5 +1,4 @@
 import shlex
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,7 @@ from workbench.sources.outline import Outline, outline
 from workbench.sources.writer import PlannedTensor, write_gguf
 
 from ..sources.test_hub import Hub, hub  # noqa: F401
-from ..support import DATA, TINY, TINY_MOE, rewrite
+from ..support import DATA, ROOT, TINY, TINY_MOE, rewrite
 from .headers import only_for_llama_cpp
 
 MODELS = sorted(DATA.glob("*.gguf"))
@@ -122,7 +121,7 @@ def test_the_runtime_row_says_whose_it_is_and_llama_cpp_has_its_own_scratch():
     assert "activations" not in in_server
 
 
-RECORDED = pd.read_csv(Path(__file__).parents[2] / "data/h200/planner/buffers.csv").dropna()
+RECORDED = pd.read_csv(ROOT / "data/h200/planner/buffers.csv").dropna()
 
 
 @pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")

@@ -196,7 +196,7 @@ def test_llama_cpps_attention_on_the_cpu_follows_the_measured_cost_of_each_shape
 
 
 @pytest.mark.parametrize("mib", [3569, 4617])
-def test_a_dense_plan_for_llama_cpp_keeps_attention_on_the_gpu_where_that_was_measured_to_win(mib):
+def test_a_dense_plan_for_llama_cpp_keeps_attention_on_the_gpu_with_the_h200s_calibration(mib):
     machine = ROOT / "data" / "h200" / "requests" / "planner" / "machine.json"
     request = {"objective": "total", "prompt": 2048, "reply": 256, "engine": "llama.cpp"}
     plan = wb.plan("random:llama-8b:Q4_K_M", mib * MIB, 6656, 0, machine, **request)
