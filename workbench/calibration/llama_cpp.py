@@ -88,7 +88,7 @@ def calibrate_llama_cpp(executable: str, machine: Machine, models: Mapping[str, 
         tests = run_llama_bench(executable, arguments, _REPEATS, has_gpu)
         return [_as_run(test, model, placement, batch) for test in tests]
 
-    on_cpu = "-ngl 1 --no-op-offload"
+    on_cpu, ffn_on_cpu = "-ngl 1 --no-op-offload", f"-ngl 999 -ot {probes.FFN_RULE}"
     by_threads = run(models["dense"], on_cpu, 0, 0, probes.thread_counts(machine.threads)[:3])
     decode_us = {each.test.threads: each.us for each in by_threads}
     threads = fastest_threads(decode_us)
@@ -99,10 +99,12 @@ def calibrate_llama_cpp(executable: str, machine: Machine, models: Mapping[str, 
         runs += run(model, "-ngl 1", batch, cpu_depth, [threads])
         if has_gpu:
             runs += run(model, "-ngl 999", batch, sizes.depths[0], [threads], _QUICK_STEPS)
-            runs += run(model, f"-ngl 999 -ot {probes.FFN_RULE}", batch, 0, [threads])
+            runs += run(model, ffn_on_cpu, batch, 0, [threads])
+            # Most plans turn on the speed of experts on the CPU. It drifts, so it is timed again after each model.
+            runs += run(models["expert"], ffn_on_cpu, 0, 0, [threads], _QUICK_STEPS)
     if has_gpu:
         thin = probes.write_thin_probe(models["dense"].path.parent)
-        for flags in ("-ngl 999", f"-ngl 999 -ot {probes.FFN_RULE}"):
+        for flags in ("-ngl 999", ffn_on_cpu):
             runs += run(thin, flags, 0, 0, [threads], _QUICK_STEPS)
 
     costs = LlamaCppCosts(machine)
