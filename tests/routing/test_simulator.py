@@ -154,6 +154,13 @@ def test_the_expected_hit_rate_is_near_a_full_simulation_and_reads_a_bounded_par
     assert rates[30] == pytest.approx(full, abs=0.02)
 
 
+@pytest.mark.parametrize("share", [0.6, 0.8])
+def test_a_large_caches_misses_are_expected_between_the_simulated_sizes(share):
+    trace = ExpertTrace(skewed(256, 16, 64, 4), 64)
+    misses = 1 - warm_hit_rate(trace.experts, 64, round(share * 16 * 64))
+    assert 1 - trace.expected_hit_rate(share) == pytest.approx(misses, rel=0.05)
+
+
 def test_a_cpu_share_keeps_rare_experts_out_of_the_expected_cache():
     trace = ExpertTrace(skewed(600, 8, 64, 4, skew=0.6), 64)
     full = trace.hit_rates(0.25, LlamaCppPolicy(0.7), warm_up=200)["simulated_hit_pct"][0] / 100

@@ -2,14 +2,12 @@
 
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from ..common.engines import WORKBENCH
 from ..hardware.costs import HitRate
 from ..routing import ExpertCounts, ExpertTrace, SteadyCounts
-from ..routing.warm import GRID, MOST_TOKENS
+from ..routing.warm import GRID, MOST_TOKENS, Curve, curve_through
 
-_curves: WeakKeyDictionary[ExpertTrace, np.ndarray] = WeakKeyDictionary()
+_curves: WeakKeyDictionary[ExpertTrace, Curve] = WeakKeyDictionary()
 
 
 def hit_rate_in(engine: str, routing: ExpertTrace | ExpertCounts | None) -> HitRate | None:
@@ -28,5 +26,5 @@ def _in_our_cache(trace: ExpertTrace, share: float) -> float:
     if trace not in _curves:
         sample = trace[max(len(trace) - MOST_TOKENS, 0) // 2 :][:MOST_TOKENS]
         table = sample.hit_rates(GRID[1:-1], SteadyCounts(), warm_up=len(sample) // 4, delayed=True)
-        _curves[trace] = np.maximum.accumulate([0, *table["simulated_hit_pct"] / 100, 1])
-    return float(np.interp(share, GRID, _curves[trace]))
+        _curves[trace] = curve_through(GRID[1:-1], list(table["simulated_hit_pct"] / 100))
+    return _curves[trace](share)

@@ -17,7 +17,7 @@ from .llama_cpp_policy import LlamaCppPolicy
 from .policies import DecayingCounts, FixedSet, LeastRecentlyUsed, OfflineOptimum
 from .simulator import AnyPolicy, is_policy, policy_name, simulate
 from .steady import SteadyCounts
-from .warm import GRID, warm_curve
+from .warm import Curve, warm_curve
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,7 +55,7 @@ class ExpertTrace(RoutingData):
         self.experts_used = given.shape[2]
         self._parts: list[np.ndarray] = []
         self._tokens = 0
-        self._warm_curves: dict[float, np.ndarray] = {}  # by CPU share
+        self._warm_curves: dict[float, Curve] = {}  # by CPU share
         self.extend(given)
 
     @property
@@ -166,7 +166,7 @@ class ExpertTrace(RoutingData):
         if cpu_share not in self._warm_curves:
             self._require_tokens()
             self._warm_curves[cpu_share] = warm_curve(self.experts, self.experts_per_block, cpu_share)
-        return float(np.interp(share, GRID, self._warm_curves[cpu_share]))
+        return self._warm_curves[cpu_share](share)
 
     def _policy(self, given: Any) -> AnyPolicy:
         if isinstance(given, str) and given in _NAMED:

@@ -1,5 +1,8 @@
 """The hit rate of llama.cpp's policy in a warm cache, estimated from a bounded part of a trace."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import numpy as np
 
 from .llama_cpp_policy import LlamaCppPolicy
@@ -9,6 +12,19 @@ GRID = (0.0, 0.025, 0.055, 0.1, 0.165, 0.25, 0.36, 0.5, 0.7, 1.0)  # shares of a
 MOST_TOKENS = 256
 MOST_CHOICES = 2**14
 _WARM_UP = 0.25  # of the tokens, which are not counted
+
+Curve = Callable[[float], float]  # the hit rate at a share of all experts
+
+
+def curve_through(shares: Sequence[float], rates: Sequence[float]) -> Curve:
+    """Return a rising curve from (0, 0) to (1, 1). Straight lines would overstate a large cache's misses."""
+    from scipy.interpolate import PchipInterpolator
+
+    return partial(_rate_on, PchipInterpolator([0, *shares, 1], np.maximum.accumulate([0, *rates, 1])))
+
+
+def _rate_on(spline: Callable[[float], np.ndarray], share: float) -> float:
+    return round(float(spline(share)), 9)  # rounding errors must not take it past 1
 
 
 def warm_hit_rate(experts: np.ndarray, experts_per_block: int, slots: int, cpu_share: float = 0.0) -> float:
@@ -24,13 +40,13 @@ def warm_hit_rate(experts: np.ndarray, experts_per_block: int, slots: int, cpu_s
     return float(cache.replay(experts).hits[int(_WARM_UP * tokens) :].mean() / (blocks * used))
 
 
-def warm_curve(experts: np.ndarray, experts_per_block: int, cpu_share: float) -> np.ndarray:
-    """Return the warm hit rate at each share of GRID."""
+def warm_curve(experts: np.ndarray, experts_per_block: int, cpu_share: float) -> Curve:
+    """Simulate the sizes of GRID."""
     sample = _sample(experts, experts_per_block)
     total = sample.shape[1] * experts_per_block
     slots = sorted({round(share * total) for share in GRID[1:-1]} - {0, total})
     rates = [warm_hit_rate(sample, experts_per_block, count, cpu_share) for count in slots]
-    return np.maximum.accumulate(np.interp(np.multiply(GRID, total), [0, *slots, total], [0, *rates, 1]))
+    return curve_through([count / total for count in slots], rates)
 
 
 def _sample(experts: np.ndarray, experts_per_block: int) -> np.ndarray:
