@@ -130,12 +130,13 @@ class Race:
         return self._oddity(entry.proposal.placement, entry.trial.setting.batch)
 
     def _oddity(self, placement: Placement, batch: int) -> Oddity:
-        blocks = self._estimates.blocks
+        blocks, has_cache = self._estimates.blocks, placement.moe_cache_mib > 0
+        is_mixed = has_cache and with_biases(placement.rules) != cpu_experts(blocks, blocks)
         oddities = [
             placement.kv_on_cpu,
             placement.offload_batch is None,
-            placement.moe_cache_mib > 0,
-            placement.moe_cache_mib > 0 and with_biases(placement.rules) != cpu_experts(blocks, blocks),
+            has_cache,
+            2 * is_mixed,  # odder than a large CPU share: whole blocks beside a cache gain less than predicted
             bool(placement.moe_cache_cpu_share),
             (placement.moe_cache_cpu_share or 0) > _EVEN_SHARE,  # the CPU's speed is the least certain part of a price
         ]
