@@ -46,7 +46,7 @@ gpu-check: $(READY)
 	$(PY) -m benchmarks.weight_types $(RESULTS) cpu --llama-bench $(LLAMA_BENCH)
 	$(PY) -m benchmarks.weight_types $(RESULTS) gpu
 	$(PY) -m benchmarks.planner $(RESULTS) --llama-bench $(LLAMA_BENCH)
-	for script in whole_requests expert_cache families; do \
+	for script in whole_requests expert_cache families llama_cpp_types; do \
 		$(PY) -m benchmarks.$$script $(RESULTS) --llama-bench $(LLAMA_BENCH) || exit; done
 	$(PY) -m benchmarks.op_lab $(RESULTS)/ops
 	for script in accuracy depth resources examples; do $(PY) -m benchmarks.$$script $(RESULTS) || exit; done

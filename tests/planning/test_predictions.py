@@ -1,6 +1,7 @@
 """What predictions must hold to: published speeds, the bytes, and the order of better and worse machines."""
 
 import json
+import math
 import random
 import statistics
 import subprocess
@@ -195,11 +196,24 @@ def test_llama_cpps_attention_on_the_cpu_follows_the_measured_cost_of_each_shape
     assert ratios == pytest.approx([statistics.median(ratios)] * len(ratios), rel=0.4)
 
 
+def test_a_calibrated_cpu_has_llama_cpps_measured_ratios_between_weight_types():
+    tables = (
+        pd.read_csv(ROOT / "data" / name / "llama_cpp_types.csv", index_col=0) for name in ("h200", "epyc-2-cores")
+    )
+    measured = math.prod(table["highest_gb_per_s"] for table in tables) ** 0.5
+    rates = pd.Series(LlamaCppCosts(wb.Machine.load("h200")).device("cpu").matvec_gb_per_s)
+    assert (rates / rates["Q4_K"]).to_dict() == pytest.approx((measured / measured["Q4_K"]).to_dict(), rel=0.02)
+
+
+def test_on_a_described_cpu_only_the_slowest_types_fall_behind():
+    rates = LlamaCppCosts(wb.Machine.describe(**PC)).device("cpu").matvec_gb_per_s
+    assert 2 * rates["IQ3_XXS"] < rates["MXFP4"] == rates["Q4_K"] < rates["Q6_K"]
+
+
 @pytest.mark.parametrize("mib", [3569, 4617])
 def test_a_dense_plan_for_llama_cpp_keeps_attention_on_the_gpu_with_the_h200s_calibration(mib):
-    machine = ROOT / "data" / "h200" / "requests" / "planner" / "machine.json"
     request = {"objective": "total", "prompt": 2048, "reply": 256, "engine": "llama.cpp"}
-    plan = wb.plan("random:llama-8b:Q4_K_M", mib * MIB, 6656, 0, machine, **request)
+    plan = wb.plan("random:llama-8b:Q4_K_M", mib * MIB, 6656, 0, "h200", **request)
     assert plan.placement.gpu_layers == 33 and plan.batch >= 256
 
 

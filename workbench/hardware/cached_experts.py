@@ -34,6 +34,13 @@ def cached_share(pool: ExpertPool) -> float:
     return pool.slots / (len(pool.blocks) * pool.experts)
 
 
+def over_misses(by_misses: Sequence[Sequence[Demand]], hit: float) -> list[Demand]:
+    """Return the demands for each count of misses, from none to all, weighed by its chance at this hit rate."""
+    used = len(by_misses) - 1
+    odds = [comb(used, misses) * (1 - hit) ** misses * hit ** (used - misses) for misses in range(used + 1)]
+    return [demand for chance, demands in zip(odds, by_misses, strict=True) for demand in scaled(demands, chance)]
+
+
 @dataclass(frozen=True)
 class CachedExperts:
     """A warm cache. A block is given as its `mixture`: its Experts ops, and last their Combine.
@@ -59,9 +66,7 @@ class CachedExperts:
         key = block, self.pool.used, self.cpu_share, self.is_pinned, self.overlaps
         if (by_misses := self.costs.known_blocks.get(key)) is None:
             by_misses = self.costs.known_blocks[key] = [self._with_misses(block, n) for n in range(self.pool.used + 1)]
-        hit, used = self.hit_rate, self.pool.used
-        odds = [comb(used, misses) * (1 - hit) ** misses * hit ** (used - misses) for misses in range(used + 1)]
-        return [demand for chance, demands in zip(odds, by_misses, strict=True) for demand in scaled(demands, chance)]
+        return over_misses(by_misses, self.hit_rate)
 
     @property
     def hit_rate(self) -> float:

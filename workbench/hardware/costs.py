@@ -75,7 +75,7 @@ class CostModel:
     ) -> None:
         self.machine, self.hit_rate = machine, hit_rate
         self._further: dict[str, Self] = {}
-        self.known_blocks: dict[object, list[list[Demand]]] = {}  # what CachedExperts has worked out, by misses
+        self.known_blocks: dict[object, list[list[Demand]]] = {}  # a cached block's, for each count of misses
         self.is_calibrated = self.engine in machine.engines
         self.profile = profile or machine.engines.get(self.engine) or self.default_profile(machine)
         self.threads = threads or fastest_threads({count: self._slowdown(count, 1) for count in self.thread_counts})

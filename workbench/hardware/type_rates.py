@@ -20,10 +20,13 @@ CORE_RATES = {
     "IQ4_NL": 10.2, "IQ4_XS": 10.1, "MXFP4": 10.1, "NVFP4": 7.4, "F8_E4M3": 6.5, "Q2_0": 6.2, "Q1_0": 3.7,
     "IQ3_XXS": 3.2, "IQ3_S": 2.8, "IQ2_XXS": 3.6, "IQ2_XS": 3.5, "IQ2_S": 2.8, "IQ1_S": 2.5, "IQ1_M": 2.6,
 }  # fmt: skip
-# llama.cpp's, scaled to be ours for the reference type. Its ratios between the other types are about ours.
-_LLAMA_CPP_CORE_RATES = CORE_RATES | {
-    "F32": 21.3, "NVFP4": 8.5, "Q1_0": 6.2,
-    "IQ3_XXS": 3.75, "IQ3_S": 4.15, "IQ2_XXS": 3.9, "IQ2_XS": 3.9, "IQ2_S": 4.9, "IQ1_S": 3.2, "IQ1_M": 3.0,
+# llama.cpp's beside a GPU, scaled to be ours for the reference type. From `benchmarks.llama_cpp_types`: the geometric
+# mean of a Xeon and a Zen 4, each in its fastest sweep.
+_LLAMA_CPP_CORE_RATES = {
+    "F32": 17.6, "F16": 13.7, "BF16": 14.5, "Q8_0": 11.0, "Q4_0": 8.5, "Q4_1": 7.4, "Q5_0": 8.6, "Q5_1": 7.9,
+    "Q2_K": 8.7, "Q3_K": 8.0, "Q4_K": 10.7, "Q5_K": 10.3, "Q6_K": 13.1,
+    "IQ4_NL": 8.0, "IQ4_XS": 9.2, "MXFP4": 7.6, "NVFP4": 7.1, "F8_E4M3": 3.8, "Q2_0": 6.5, "Q1_0": 3.9,
+    "IQ3_XXS": 3.9, "IQ3_S": 3.7, "IQ2_XXS": 3.4, "IQ2_XS": 3.9, "IQ2_S": 4.2, "IQ1_S": 2.8, "IQ1_M": 2.9,
 }  # fmt: skip
 _BOUND_BY_CORES = "IQ1_S"  # on any machine, and with the same decoder on all
 
@@ -37,11 +40,15 @@ def matvec_us(weight: Tensor, device: Device) -> float:
     return max(weight.nbytes, weight.size * block_bytes / block_weights) / rates[REFERENCE_TYPE] / 1e3
 
 
-def cpu_for_llama_cpp(cpu: Device) -> Device:
+def cpu_for_llama_cpp(cpu: Device, is_described: bool = False) -> Device:
     """Return the CPU with llama.cpp's rates. Of ours, which vary with the instruction set, only its speed is used.
 
     A measured rate for the reference type may be that of the memory, so a slow type is asked too.
     """
     ours = cpu.matvec_gb_per_s
     xeon_cores = max(ours.get(dtype, 0) / CORE_RATES[dtype] for dtype in (REFERENCE_TYPE, _BOUND_BY_CORES))
-    return replace(cpu, matvec_gb_per_s={dtype: xeon_cores * rate for dtype, rate in _LLAMA_CPP_CORE_RATES.items()})
+    rates = _LLAMA_CPP_CORE_RATES
+    if is_described:  # its cores' speed is unknown, and on published desktops only the slowest types fall behind
+        reference = rates[REFERENCE_TYPE]
+        rates = {dtype: rate if rate < reference / 2 else max(rate, reference) for dtype, rate in rates.items()}
+    return replace(cpu, matvec_gb_per_s={dtype: xeon_cores * rate for dtype, rate in rates.items()})

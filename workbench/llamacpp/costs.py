@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from ..hardware.costs import Chunk, CostModel
 from ..hardware.defaults import runtime_bytes
 from ..hardware.demands import Demand, share_of_experts_used
 from ..hardware.facts import Device, Efficiency, EngineProfile, Generation, Spread
-from ..hardware.overlap import partly, scaled
+from ..hardware.overlap import partly
 from ..hardware.type_rates import cpu_for_llama_cpp
 from ..opset import (
     AddToStreams,
@@ -42,6 +42,7 @@ from ..placement import Placement
 from ..schedule import Schedule, Segment
 from ..schedule.schedule import CONTEXT_PADDING
 from .buffers import RUNTIME_ON_H200, is_pipelined
+from .cpu_share import SharedMisses
 from .expert_biases import biases_of
 from .expert_cache import MOST_TOKENS, is_cacheable, pools_by_layer
 
@@ -70,7 +71,6 @@ _F32_MATMUL_SLOWNESS = 6  # cuBLAS, without tensor cores
 # Of the queries that share a KV head, in numbers: where the efficiency holds as it is, and the widest that was timed.
 _USUAL_QUERY_WIDTH, _WIDEST_QUERY_WIDTH = 1024, 8192
 _UPLOAD_LAUNCH = 0.07  # of one missing expert's matrix, in crossings: nothing waits for it
-_EXPOSED_BESIDE = 0.25  # of the shorter of two devices' work, since a block's few misses seldom divide evenly
 _CACHE_IN_PREFILL = 0.5  # a cache of a tenth of the experts saves a prompt about a twentieth of its uploads
 
 
@@ -148,7 +148,7 @@ class LlamaCppCosts(CostModel):
 
     @cached_property
     def _cpu(self) -> Device:
-        return cpu_for_llama_cpp(self.machine.cpu)
+        return cpu_for_llama_cpp(self.machine.cpu, is_described=not self.machine.date)
 
     def op_demands(self, op: Op, side: str, chunk: Chunk) -> list[Demand]:
         demands = []
@@ -218,27 +218,23 @@ class LlamaCppCosts(CostModel):
             return self.op_demands(op, "gpu", chunk) + uploads
         if op.inputs[0].rows(chunk.tokens) > MOST_TOKENS:
             return self.op_demands(op, "cpu", chunk)
-        missed = 1 - self.expected_hit_rate(share, op.routing, placement.moe_cache_cpu_share)
-        on_cpu = missed * (placement.moe_cache_cpu_share or 0)
-        uploaded = missed - on_cpu
-        demands = self.op_demands(op, "gpu", chunk) + self.upload_demands(uploaded * used_bytes, placement.is_pinned)
-        demands.append(Demand("link copy", _UPLOAD_LAUNCH * uploaded * used * op.routing.experts * len(op.weights)))
-        biases = biases_of(op)
-        if not placement.moe_cache_cpu_share:
-            rules = [placement.rule_for(bias.name) for bias in biases]
-            return demands + self._round_trips(op, chunk, sum(rule.device == CPU for rule in rules if rule))
-        cpu_demands = partly(self.op_demands(op, "cpu", chunk), on_cpu)
-        if biases:  # wherever they are, one device has to visit them, so the two take turns
-            return demands + cpu_demands + self._round_trips(op, chunk, len(biases))
-        read_us = missed * used_bytes / self.machine.cpu.read_gb_per_s / 1e3
-        demands = self._side_by_side(demands, cpu_demands, Demand(cpu_demands[0].name, 0, read_us), chunk)
-        return demands + self._round_trips(op, chunk, _is_last_product(op))  # the row goes, and the sum comes back
-
-    def _side_by_side(self, first: list[Demand], second: list[Demand], from_ram: Demand, chunk: Chunk) -> list[Demand]:
-        """Return what is exposed of two devices' work, but no less than all that they read from the RAM."""
-        us = partial(self.pass_us, tokens=chunk.tokens)
-        shorter, longer = sorted((first, second), key=us)
-        return max(longer + scaled(shorter, _EXPOSED_BESIDE), [from_ram], key=us)
+        cpu_share, biases = placement.moe_cache_cpu_share or 0, biases_of(op)
+        hit = self.expected_hit_rate(share, op.routing, placement.moe_cache_cpu_share)
+        uploaded = (1 - hit) * (1 - cpu_share)
+        on_gpu, on_cpu = (self.op_demands(op, side, chunk) for side in ("gpu", "cpu"))
+        launches = Demand("link copy", _UPLOAD_LAUNCH * uploaded * used * op.routing.experts * len(op.weights))
+        if cpu_share and not biases:
+            chosen = round(used * op.routing.experts)
+            misses = SharedMisses(
+                tuple(on_gpu), tuple(on_cpu), chosen, used_bytes / chosen, cpu_share, placement.is_pinned, chunk.tokens
+            )
+            crossings = self._round_trips(op, chunk, _is_last_product(op))  # the row goes, and the sum comes back
+            return [*misses.demands(self, hit), launches, *crossings]
+        demands = [*on_gpu, *self.upload_demands(uploaded * used_bytes, placement.is_pinned), launches]
+        if cpu_share:  # wherever the biases are, one device has to visit them, so the two take turns
+            return demands + partly(on_cpu, (1 - hit) * cpu_share) + self._round_trips(op, chunk, len(biases))
+        rules = [placement.rule_for(bias.name) for bias in biases]
+        return demands + self._round_trips(op, chunk, sum(rule.device == CPU for rule in rules if rule))
 
     def pins(self, schedule: Schedule) -> bool:
         return schedule.placement.is_pinned

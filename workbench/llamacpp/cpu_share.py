@@ -1,0 +1,43 @@
+"""What --moe-cache-cpu-share costs: the CPU computes some of a block's missed experts, and the others are uploaded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from ..hardware.cached_experts import over_misses
+from ..hardware.costs import CostModel
+from ..hardware.demands import Demand
+from ..hardware.overlap import partly, scaled
+
+
+@dataclass(frozen=True)
+class SharedMisses:
+    """One product of the `chosen` experts of a pass, with what all of them would ask of either device."""
+
+    on_gpu: tuple[Demand, ...]
+    on_cpu: tuple[Demand, ...]
+    chosen: int
+    expert_bytes: float
+    cpu_share: float
+    is_pinned: bool
+    tokens: int
+
+    def demands(self, costs: CostModel, hit_rate: float) -> list[Demand]:
+        """Return the mean over all counts of misses. A block has few, and they seldom divide evenly."""
+        if (by_misses := costs.known_blocks.get(self)) is None:
+            by_misses = costs.known_blocks[self] = [list(self._with_misses(costs, n)) for n in range(self.chosen + 1)]
+        return over_misses(by_misses, hit_rate)
+
+    def _with_misses(self, costs: CostModel, misses: int) -> Iterator[Demand]:
+        """The part of an expert that the CPU is owed is carried on to later tokens."""
+        for_cpu, owed = divmod(misses * self.cpu_share, 1)
+        yield from scaled(self._divided(costs, misses, int(for_cpu)), 1 - owed)
+        if owed:
+            yield from scaled(self._divided(costs, misses, int(for_cpu) + 1), owed)
+
+    def _divided(self, costs: CostModel, misses: int, for_cpu: int) -> list[Demand]:
+        """Return the longest of the GPU's work after its uploads, the CPU's, and all that both read from the RAM."""
+        on_gpu = [*self.on_gpu, *costs.upload_demands((misses - for_cpu) * self.expert_bytes, self.is_pinned)]
+        on_cpu = partly(self.on_cpu, for_cpu / self.chosen)
+        from_ram = [Demand(on_cpu[0].name, 0, misses * self.expert_bytes / costs.machine.cpu.read_gb_per_s / 1e3)]
+        return max(on_gpu, on_cpu, from_ram, key=partial(costs.pass_us, tokens=self.tokens))
