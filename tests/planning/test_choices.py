@@ -227,6 +227,11 @@ def planned_beside_fit_params(folder, row):
     return plan(model=model, build=replace(OLDER, path=str(folder)))
 
 
+def test_a_plan_warns_of_a_build_that_aborts_on_it(tmp_path):
+    found = planned_beside_fit_params(tmp_path, "/src/ggml/src/ggml-impl.h:337: fatal error; exit 134")
+    assert "aborted (ggml-impl.h:337: fatal error)" in found.notes[-1] and "will probably not start" in found.notes[-1]
+
+
 def test_llama_fit_params_has_the_last_word_on_vram(tmp_path):
     unchecked = plan(build="older")
     found = planned_beside_fit_params(tmp_path, "CUDA0 $MIB 0 0")
