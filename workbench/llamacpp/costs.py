@@ -148,6 +148,7 @@ class LlamaCppCosts(CostModel):
 
     @cached_property
     def _cpu(self) -> Device:
+        """A machine that is being calibrated has a date, but is not `is_calibrated` yet."""
         return cpu_for_llama_cpp(self.machine.cpu, is_described=not self.machine.date)
 
     def op_demands(self, op: Op, side: str, chunk: Chunk) -> list[Demand]:
@@ -219,7 +220,7 @@ class LlamaCppCosts(CostModel):
         if op.inputs[0].rows(chunk.tokens) > MOST_TOKENS:
             return self.op_demands(op, "cpu", chunk)
         cpu_share, biases = placement.moe_cache_cpu_share or 0, biases_of(op)
-        hit = self.expected_hit_rate(share, op.routing, placement.moe_cache_cpu_share)
+        hit = self.expected_hit_rate(share, op.routing, cpu_share)
         uploaded = (1 - hit) * (1 - cpu_share)
         on_gpu, on_cpu = (self.op_demands(op, side, chunk) for side in ("gpu", "cpu"))
         launches = Demand("link copy", _UPLOAD_LAUNCH * uploaded * used * op.routing.experts * len(op.weights))

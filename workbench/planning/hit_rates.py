@@ -25,6 +25,6 @@ def _in_our_cache(trace: ExpertTrace, share: float) -> float:
     """Interpolate between sizes that are simulated once, on the middle of the trace, after a quarter of that."""
     if trace not in _curves:
         sample = trace[max(len(trace) - MOST_TOKENS, 0) // 2 :][:MOST_TOKENS]
-        table = sample.hit_rates(GRID[1:-1], SteadyCounts(), warm_up=len(sample) // 4, delayed=True)
-        _curves[trace] = curve_through(GRID[1:-1], list(table["simulated_hit_pct"] / 100))
+        table = sample.hit_rates(GRID, SteadyCounts(), warm_up=len(sample) // 4, delayed=True)
+        _curves[trace] = curve_through(GRID, list(table["simulated_hit_pct"] / 100))
     return _curves[trace](share)

@@ -8,7 +8,7 @@ import numpy as np
 from .llama_cpp_policy import LlamaCppPolicy
 from .simulator import Cache
 
-GRID = (0.0, 0.025, 0.055, 0.1, 0.165, 0.25, 0.36, 0.5, 0.7, 1.0)  # shares of all experts
+GRID = (0.025, 0.055, 0.1, 0.165, 0.25, 0.36, 0.5, 0.7)  # shares of all experts
 MOST_TOKENS = 256
 MOST_CHOICES = 2**14
 _WARM_UP = 0.25  # of the tokens, which are not counted
@@ -44,7 +44,7 @@ def warm_curve(experts: np.ndarray, experts_per_block: int, cpu_share: float) ->
     """Simulate the sizes of GRID."""
     sample = _sample(experts, experts_per_block)
     total = sample.shape[1] * experts_per_block
-    slots = sorted({round(share * total) for share in GRID[1:-1]} - {0, total})
+    slots = sorted({round(share * total) for share in GRID} - {0, total})
     rates = [warm_hit_rate(sample, experts_per_block, count, cpu_share) for count in slots]
     return curve_through([count / total for count in slots], rates)
 
