@@ -232,6 +232,11 @@ def test_a_plan_warns_of_a_build_that_aborts_on_it(tmp_path):
     assert "aborted (ggml-impl.h:337: fatal error)" in found.notes[-1] and "will probably not start" in found.notes[-1]
 
 
+def test_a_failed_assertion_is_found_above_its_backtrace(tmp_path):
+    found = planned_beside_fit_params(tmp_path, "'/src/ggml.c:12: GGML_ASSERT(n) failed'; echo '#0 main'; exit 134")
+    assert "aborted (ggml.c:12: GGML_ASSERT(n) failed)" in found.notes[-1]
+
+
 def test_llama_fit_params_has_the_last_word_on_vram(tmp_path):
     unchecked = plan(build="older")
     found = planned_beside_fit_params(tmp_path, "CUDA0 $MIB 0 0")

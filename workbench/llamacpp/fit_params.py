@@ -10,11 +10,10 @@ from ..common.units import MIB
 from ..errors import WorkbenchError
 from .builds import FIT_PARAMS, Build
 from .known_flags import SERVER, find_flag
-from .programs import ask, program_beside
+from .programs import ABORT, ask, program_beside
 
 _SECONDS = 60.0
 _ROW = re.compile(r"^(\S+) ([0-9]{1,9}) ([0-9]{1,9}) ([0-9]{1,9}) *\r?$", re.MULTILINE)
-_ABORT = re.compile(r"[\w-]+\.(?:c|cpp|cu|h):[0-9]+: .+")  # as GGML_ABORT and GGML_ASSERT print it
 # What it does not take of a server's flags. It counts no projector, draft or adapter.
 _LEFT_OUT_ROLES = ("mmproj", "draft", "loras", "cache_ram", "checkpoints")
 
@@ -43,7 +42,7 @@ def asked_memory(build: Build, model: Path | None, arguments: Sequence[str]) -> 
         return None
     answer = ask([executable, "-m", str(model), *_taken(arguments), "--fit-print", "on"], _SECONDS)
     rows = _ROW.findall(answer.text)
-    if answer.status and (abort := _ABORT.search(answer.cause)):
+    if answer.status and (abort := ABORT.search(answer.cause)):
         raise WorkbenchError(
             f"{FIT_PARAMS} aborted ({abort[0]}), so this build's llama-server will probably not start with these "
             "flags; try an f16 KV cache, or another build"

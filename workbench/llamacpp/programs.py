@@ -21,7 +21,8 @@ OFFLOAD_VARIABLE = "GGML_OP_OFFLOAD_MIN_BATCH"
 
 _MOST_BYTES = 4 * MIB  # llama-server's --help has some 60 KiB
 _POLL_SECONDS = 0.05
-_ERROR = re.compile(r"\berror\b|out of memory|failed to (allocate|initialize)", re.IGNORECASE)
+ABORT = re.compile(r"(?<![\w-])[\w-]+\.(?:c|cpp|cu|h):[0-9]+: .+")  # as GGML_ABORT and GGML_ASSERT print it
+_ERROR = re.compile(rf"\berror\b|out of memory|failed to (allocate|initialize)|{ABORT.pattern}", re.IGNORECASE)
 
 
 class Answer(NamedTuple):
