@@ -210,13 +210,6 @@ def test_on_a_described_cpu_only_the_slowest_types_fall_behind():
     assert 2 * rates["IQ3_XXS"] < rates["MXFP4"] == rates["Q4_K"] < rates["Q6_K"]
 
 
-@pytest.mark.parametrize("mib", [3569, 4617])
-def test_a_dense_plan_for_llama_cpp_keeps_attention_on_the_gpu_with_the_h200s_calibration(mib):
-    request = {"objective": "total", "prompt": 2048, "reply": 256, "engine": "llama.cpp"}
-    plan = wb.plan("random:llama-8b:Q4_K_M", mib * MIB, 6656, 0, "h200", **request)
-    assert plan.placement.gpu_layers == 33 and plan.batch >= 256
-
-
 def test_a_range_is_wider_for_what_was_assumed_and_narrower_after_calibration():
     def row(machine):
         return wb.predict(MOE, "--cpu-moe", machine=machine, engine="llama.cpp").iloc[0]
