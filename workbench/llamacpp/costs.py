@@ -71,6 +71,9 @@ _F32_MATMUL_SLOWNESS = 6  # cuBLAS, without tensor cores
 # Of the queries that share a KV head, in numbers: where the efficiency holds as it is, and the widest that was timed.
 _USUAL_QUERY_WIDTH, _WIDEST_QUERY_WIDTH = 1024, 8192
 _UPLOAD_LAUNCH = 0.07  # of one missing expert's matrix, in crossings: nothing waits for it
+# A schedule has two crossings for a block's experts on the CPU. With a cache, the host only waits for the router's
+# choices; with a CPU share, the row comes along with them, and the CPU's sum has to go back. Fitted on an H200.
+_SCHEDULED_CROSSINGS, _CROSSINGS_IF_CACHED, _CROSSINGS_IF_SHARED = 2, 1.25, 2.5
 _CACHE_IN_PREFILL = 0.5  # a cache of a tenth of the experts saves a prompt about a twentieth of its uploads
 
 
@@ -221,17 +224,21 @@ class LlamaCppCosts(CostModel):
             return self.op_demands(op, "cpu", chunk)
         cpu_share, biases = placement.moe_cache_cpu_share or 0, biases_of(op)
         hit = self.expected_hit_rate(share, op.routing, cpu_share)
-        uploaded = (1 - hit) * (1 - cpu_share)
-        on_gpu, on_cpu = (self.op_demands(op, side, chunk) for side in ("gpu", "cpu"))
-        launches = Demand("link copy", _UPLOAD_LAUNCH * uploaded * used * op.routing.experts * len(op.weights))
+        on_gpu, on_cpu = (tuple(self.op_demands(op, side, chunk)) for side in ("gpu", "cpu"))
+        chosen, launches = used * op.routing.experts, _UPLOAD_LAUNCH * len(op.weights)
         if cpu_share and not biases:
-            chosen = round(used * op.routing.experts)
+            count, is_pinned = round(chosen), placement.is_pinned
             misses = SharedMisses(
-                tuple(on_gpu), tuple(on_cpu), chosen, used_bytes / chosen, cpu_share, placement.is_pinned, chunk.tokens
+                on_gpu, on_cpu, count, used_bytes / count, launches, cpu_share, is_pinned, chunk.tokens
             )
-            crossings = self._round_trips(op, chunk, _is_last_product(op))  # the row goes, and the sum comes back
-            return [*misses.demands(self, hit), launches, *crossings]
-        demands = [*on_gpu, *self.upload_demands(uploaded * used_bytes, placement.is_pinned), launches]
+            return [*misses.demands(self, hit), _beyond_schedule(op, _CROSSINGS_IF_SHARED)]
+        uploaded = (1 - hit) * (1 - cpu_share)
+        demands = [
+            *on_gpu,
+            *self.upload_demands(uploaded * used_bytes, placement.is_pinned),
+            Demand("link copy", uploaded * chosen * launches),
+            _beyond_schedule(op, _CROSSINGS_IF_CACHED),
+        ]
         if cpu_share:  # wherever the biases are, one device has to visit them, so the two take turns
             return demands + partly(on_cpu, (1 - hit) * cpu_share) + self._round_trips(op, chunk, len(biases))
         rules = [placement.rule_for(bias.name) for bias in biases]
@@ -251,6 +258,11 @@ class LlamaCppCosts(CostModel):
 def _is_last_product(op: Op) -> bool:
     """Of a block's experts."""
     return isinstance(op, Experts) and len(op.inputs) == 2
+
+
+def _beyond_schedule(op: Op, crossings: float) -> Demand:
+    """Return what makes up a block's `crossings`, once for all its products. It is negative if they are fewer."""
+    return Demand("link copy", crossings - _SCHEDULED_CROSSINGS if _is_last_product(op) else 0)
 
 
 def _cpu_attention_slowness(op: Attention) -> float:

@@ -18,6 +18,7 @@ class SharedMisses:
     on_cpu: tuple[Demand, ...]
     chosen: int
     expert_bytes: float
+    upload_launches: float  # of one expert
     cpu_share: float
     is_pinned: bool
     tokens: int
@@ -36,8 +37,11 @@ class SharedMisses:
             yield from scaled(self._divided(costs, misses, int(for_cpu) + 1), owed)
 
     def _divided(self, costs: CostModel, misses: int, for_cpu: int) -> list[Demand]:
-        """Return the longest of the GPU's work after its uploads, the CPU's, and all that both read from the RAM."""
-        on_gpu = [*self.on_gpu, *costs.upload_demands((misses - for_cpu) * self.expert_bytes, self.is_pinned)]
-        on_cpu = partly(self.on_cpu, for_cpu / self.chosen)
-        from_ram = [Demand(on_cpu[0].name, 0, misses * self.expert_bytes / costs.machine.cpu.read_gb_per_s / 1e3)]
-        return max(on_gpu, on_cpu, from_ram, key=partial(costs.pass_us, tokens=self.tokens))
+        """Return the longer of the GPU's work after its uploads, and the CPU's, which their reads of the RAM delay."""
+        uploaded = misses - for_cpu
+        nbytes = uploaded * self.expert_bytes
+        launches = Demand("link copy", uploaded * self.upload_launches)
+        on_gpu = [*self.on_gpu, *costs.upload_demands(nbytes, self.is_pinned), launches]
+        delay = Demand(self.on_cpu[0].name, 0, nbytes / costs.machine.cpu.read_gb_per_s / 1e3)
+        on_cpu = [*partly(self.on_cpu, for_cpu / self.chosen), delay]
+        return max(on_gpu, on_cpu, key=partial(costs.pass_us, tokens=self.tokens))

@@ -136,7 +136,7 @@ class Race:
             placement.kv_on_cpu,
             placement.offload_batch is None,
             has_cache,
-            2 * is_mixed,  # odder than a large CPU share: whole blocks beside a cache gain less than predicted
+            2 * is_mixed,  # odder than a large CPU share: the smaller cache leaves more to the CPU and the link
             bool(placement.moe_cache_cpu_share),
             (placement.moe_cache_cpu_share or 0) > _EVEN_SHARE,  # the CPU's speed is the least certain part of a price
         ]
