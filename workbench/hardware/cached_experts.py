@@ -1,6 +1,6 @@
 """What a block's experts cost in our engine when they are on the CPU, and a cache in VRAM holds some of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import comb
@@ -34,9 +34,15 @@ def cached_share(pool: ExpertPool) -> float:
     return pool.slots / (len(pool.blocks) * pool.experts)
 
 
-def over_misses(by_misses: Sequence[Sequence[Demand]], hit: float) -> list[Demand]:
-    """Return the demands for each count of misses, from none to all, weighed by its chance at this hit rate."""
-    used = len(by_misses) - 1
+def over_misses(
+    costs: "CostModel", key: object, used: int, hit: float, with_misses: Callable[[int], list[Demand]]
+) -> list[Demand]:
+    """Return the demands for each count of misses, from none to all `used`, weighed by its chance at this hit rate.
+
+    They are worked out once for all blocks with the same `key`.
+    """
+    if (by_misses := costs.known_blocks.get(key)) is None:
+        by_misses = costs.known_blocks[key] = [with_misses(misses) for misses in range(used + 1)]
     odds = [comb(used, misses) * (1 - hit) ** misses * hit ** (used - misses) for misses in range(used + 1)]
     return [demand for chance, demands in zip(odds, by_misses, strict=True) for demand in scaled(demands, chance)]
 
@@ -64,9 +70,7 @@ class CachedExperts:
             return partly(on_gpu, share) + partly(on_cpu, 1 - share)
         block = _OneToken(tuple(on_gpu), tuple(on_cpu), _expert_bytes(mixture), beside_us * self.overlaps)
         key = block, self.pool.used, self.cpu_share, self.is_pinned, self.overlaps
-        if (by_misses := self.costs.known_blocks.get(key)) is None:
-            by_misses = self.costs.known_blocks[key] = [self._with_misses(block, n) for n in range(self.pool.used + 1)]
-        return over_misses(by_misses, self.hit_rate)
+        return over_misses(self.costs, key, self.pool.used, self.hit_rate, partial(self._with_misses, block))
 
     @property
     def hit_rate(self) -> float:

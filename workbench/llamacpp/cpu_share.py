@@ -1,6 +1,5 @@
 """What --moe-cache-cpu-share costs: the CPU computes some of a block's missed experts, and the others are uploaded."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,16 +24,15 @@ class SharedMisses:
 
     def demands(self, costs: CostModel, hit_rate: float) -> list[Demand]:
         """Return the mean over all counts of misses. A block has few, and they seldom divide evenly."""
-        if (by_misses := costs.known_blocks.get(self)) is None:
-            by_misses = costs.known_blocks[self] = [list(self._with_misses(costs, n)) for n in range(self.chosen + 1)]
-        return over_misses(by_misses, hit_rate)
+        return over_misses(costs, self, self.chosen, hit_rate, partial(self._with_misses, costs))
 
-    def _with_misses(self, costs: CostModel, misses: int) -> Iterator[Demand]:
+    def _with_misses(self, costs: CostModel, misses: int) -> list[Demand]:
         """The part of an expert that the CPU is owed is carried on to later tokens."""
         for_cpu, owed = divmod(misses * self.cpu_share, 1)
-        yield from scaled(self._divided(costs, misses, int(for_cpu)), 1 - owed)
+        demands = scaled(self._divided(costs, misses, int(for_cpu)), 1 - owed)
         if owed:
-            yield from scaled(self._divided(costs, misses, int(for_cpu) + 1), owed)
+            demands += scaled(self._divided(costs, misses, int(for_cpu) + 1), owed)
+        return demands
 
     def _divided(self, costs: CostModel, misses: int, for_cpu: int) -> list[Demand]:
         """Return the longer of the GPU's work after its uploads, and the CPU's, which their reads of the RAM delay."""
