@@ -9,13 +9,26 @@ from .request_entrants import FIT, PLAN
 
 _CELL = ["model", "nominal_gib", "depth"]
 _ROUND = [*_CELL, "heat", "round"]
+_NEAR = 1.15  # a rival that takes longer than this, beside the fastest entrant, cannot be the best
+
+
+def _beside_plan(requests: pd.DataFrame) -> pd.DataFrame:
+    """Add `log`, the logarithm of the plan's time over each request's, in the same round."""
+    plans = requests[requests["entrant"] == PLAN][[*_ROUND, "total_s"]].rename(columns={"total_s": "plan_s"})
+    paired = requests.merge(plans, on=_ROUND, how="left")
+    return paired.assign(log=np.log(paired["plan_s"] / paired["total_s"]))
+
+
+def nearest_rivals(requests: pd.DataFrame) -> pd.Series:
+    """Return the rivals that may be the best in one cell, whatever their heat, with the rounds that each has run."""
+    logs = _beside_plan(requests).groupby("entrant")["log"]
+    speeds = np.exp(logs.mean())
+    return logs.count()[_NEAR * speeds >= speeds.max()].drop(PLAN, errors="ignore")
 
 
 def summarize_entrants(servers: pd.DataFrame, requests: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each cell and entrant. `plan_ratio` is the plan's time over its own, as a geometric mean."""
-    plans = requests[requests["entrant"] == PLAN][[*_ROUND, "total_s"]].rename(columns={"total_s": "plan_s"})
-    paired = requests.merge(plans, on=_ROUND, how="left")
-    timed = paired.assign(log=np.log(paired["plan_s"] / paired["total_s"])).groupby([*_CELL, "entrant"])
+    timed = _beside_plan(requests).groupby([*_CELL, "entrant"])
     held = servers.groupby([*_CELL, "entrant"], sort=False)
     table = pd.DataFrame({
         "status": held["status"].min(),  # "failed" if it ever did

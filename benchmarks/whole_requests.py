@@ -4,7 +4,8 @@ It needs the profile that `benchmarks.planner OUT --steps calibrate` leaves, and
 --fit starts first, and what it is measured to hold is the others' budget. All stay loaded side by side, or in several
 heats if the RAM is short, each with the plan. A round is one request in each: the prompts in a row, then the replies
 in short turns, so that a machine whose speed drifts treats all alike. While time is left, the plan and its nearest
-rivals run further rounds. Rows are saved as they end, and a second run does only the entrants that are missing.
+rivals run further rounds, in a heat of their own if they are no longer loaded. Rows are saved as they end, and a
+second run does only the entrants and rounds that are missing.
 """
 
 import shlex
@@ -13,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from .common import GPT_OSS_20B, LLAMA_8B, QWEN_30B, parser
 from .llama_servers import FIRST_WORD, LlamaServer, ServerError, gpu_memory
 from .planner_rows import Rows
 from .request_entrants import FIT, PINNED_FIT, PLAN, Entrant, Entrants, Request
-from .request_summary import summarize_cells, summarize_contest, summarize_entrants
+from .request_summary import nearest_rivals, summarize_cells, summarize_contest, summarize_entrants
 
 BUDGETS_GIB = {f"{QWEN_30B}:skewed": (6.0, 10.0), f"{GPT_OSS_20B}:skewed": (4.5, 8.0), LLAMA_8B: (3.5, 4.5)}
 _SECONDS_WITH_EXPERTS, _SECONDS_IF_DENSE = 100, 70  # for a budget; no further round starts that would end later
@@ -38,7 +39,6 @@ _TURN = 8  # tokens; a shared host's speed changes within a second
 _WARM_PROMPT, _WARM_REPLY = 256, 48  # which load the kernels, and fill an expert cache
 _USUAL_BATCH = 512
 _TRACED_TOKENS = 256
-_NEAR = 1.15  # a rival that takes longer than this, beside the fastest entrant, runs no further rounds
 _MOST_ROUNDS = 5
 _RAM_RESERVE = 6 * GIB
 
@@ -47,7 +47,6 @@ _RAM_RESERVE = 6 * GIB
 class Running:
     entrant: Entrant
     server: LlamaServer
-    seconds: dict[int, list[float]] = field(default_factory=dict)  # of its requests, by depth
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
@@ -72,13 +71,15 @@ def _working(everyone: list[Running]) -> list[Running]:
     return [running for running in everyone if not running.entrant.failure]
 
 
-def _nearest(everyone: list[Running], depth: int) -> list[Running]:
-    """Return the plan and the rivals that may be the best, or nothing if either is missing."""
-    times = {running: np.mean(running.seconds[depth]) for running in _working(everyone) if depth in running.seconds}
-    plans = [running for running in times if running.entrant.name == PLAN]
-    rivals = [running for running in times if running not in plans]
-    near = [rival for rival in rivals if times[rival] <= _NEAR * min(times.values())]
-    return plans + near if plans and near else []
+def _heats(rivals: list[Entrant], room: int) -> Iterator[list[Entrant]]:
+    """Group the rivals so that each group fits in `room` bytes of RAM. One that does not fit runs alone."""
+    while rivals:
+        heat = rivals[:1]
+        for rival in rivals[1:]:
+            if sum(entrant.ram_bytes for entrant in [*heat, rival]) <= room:
+                heat.append(rival)
+        yield heat
+        rivals = [rival for rival in rivals if rival not in heat]
 
 
 def _ram_to_spare() -> int:
@@ -99,36 +100,59 @@ class Contest:
         self._servers, self._requests = Rows(out / "request_servers.csv"), Rows(out / "requests.csv")
         self._cell = {"model": entrants.model.name, "nominal_gib": nominal_gib}
         self._nominal, self._budget, self._heat = int(nominal_gib * GIB), 0, 0
-        self._stack = ExitStack()
+        self._deadline, self._stack = 0.0, ExitStack()
 
     def run(self, seconds: float, ram: int | None) -> None:
-        """The plan's rows are saved last in a heat, and say whether another must follow."""
-        deadline, done = time.monotonic() + seconds, self._servers.select(**self._cell)
-        if len(done) and done["is_last"].any():
+        """The plan's rows are saved last in a heat, and say whether every entrant has had its first round."""
+        self._deadline, done = time.monotonic() + seconds, self._servers.select(**self._cell)
+        if len(done) and done["is_last"].any() and not self._short_of_rounds(*self._request.depths):
             return
         earlier = [table for table in (done, self._requests.select(**self._cell)) if len(table)]
         self._heat = max((int(table["heat"].max()) + 1 for table in earlier), default=0)
         finished, ram = set(done["entrant"]) if len(done) else set(), ram or _ram_to_spare()
         with self._stack:
             self._save_slots()
-            everyone = [] if FIT in finished else [self._measured_fit()]
+            started = [] if FIT in finished else [self._measured_fit()]
             self._budget = self._budget or (int(done["budget_bytes"].iloc[0]) if len(done) else self._nominal)
             plans, sweep = self._entrants.within(self._budget)
+            room = ram - sum(plan.ram_bytes for plan in plans)
             rivals = [self._entrants.fitted(PINNED_FIT, self._nominal), *sweep]
-            waiting = [rival for rival in rivals if rival.name not in finished]
-            while True:
-                heat, room = waiting[:1], ram - sum(entrant.ram_bytes for entrant in [*plans, *waiting[:1]])
-                for rival in waiting[1:]:
-                    if rival.ram_bytes <= room:
-                        heat.append(rival)
-                        room -= rival.ram_bytes
-                waiting = [rival for rival in waiting if rival not in heat]
-                self._run_heat(everyone, heat + plans, deadline, is_last=not waiting)
-                if not waiting:
-                    return
-                everyone, self._heat = [], self._heat + 1
+            heats = list(_heats([rival for rival in rivals if rival.name not in finished], room))
+            for heat in heats:
+                self._run_heat(started, heat + plans, is_first_meeting=True, is_last=heat is heats[-1])
+                started = []
+            rivals = [*(self._entrants.fitted(name, self._nominal) for name in (FIT, PINNED_FIT)), *sweep]
+            short = self._short_of_rounds(*self._request.depths)
+            for heat in _heats([rival for rival in rivals if rival.name in short and not rival.failure], room):
+                if any(self._further_round(heat + plans, depth) for depth in self._request.depths):
+                    self._run_heat([], heat + plans, is_first_meeting=False, is_last=True)
 
-    def _run_heat(self, started: list[Running], entrants: list[Entrant], deadline: float, is_last: bool) -> None:
+    def _short_of_rounds(self, *depths: int) -> set[str]:
+        """Return the rivals that may be the best at one of the depths, and have rounds left there."""
+        tables = [self._requests.select(**self._cell, depth=depth) for depth in depths]
+        nearest = [nearest_rivals(table) for table in tables if len(table)]
+        return {name for rounds in nearest for name in rounds.index[rounds < _MOST_ROUNDS]}
+
+    def _further_round(self, entrants: list[Entrant], depth: int) -> list[Entrant]:
+        """Return those who would run in one, or nobody if it has no plan, no rival or no time."""
+        short = self._short_of_rounds(depth)
+        working = [entrant for entrant in entrants if depth in entrant.depths and not entrant.failure]
+        plans = [entrant for entrant in working if entrant.name == PLAN]
+        rivals = [entrant for entrant in working if entrant.name in short]
+        if not plans or not rivals:
+            return []
+        each_s = self._requests.select(**self._cell, depth=depth, entrant=PLAN)["total_s"].mean()
+        return plans + rivals if time.monotonic() + each_s * len(plans + rivals) < self._deadline else []
+
+    def _run_further_rounds(self, everyone: list[Running]) -> None:
+        for _ in range(1, _MOST_ROUNDS):
+            for depth in self._request.depths:
+                chosen = self._further_round([running.entrant for running in everyone], depth)
+                if chosen:
+                    number = int(self._requests.select(**self._cell, depth=depth)["round"].max()) + 1
+                    self._round([running for running in everyone if running.entrant in chosen], depth, number)
+
+    def _run_heat(self, started: list[Running], entrants: list[Entrant], is_first_meeting: bool, is_last: bool) -> None:
         fresh = [self._start(entrant) for entrant in entrants if not entrant.failure]
         for running in _working(fresh):
             with running.noting_failure():
@@ -139,17 +163,15 @@ class Contest:
                     self._words(min(_WARM_PROMPT, self._request.prompt), seed=0), _WARM_REPLY, reuses_cache=False
                 )
         everyone = started + fresh
-        for depth in self._request.depths:
+        for depth in self._request.depths if is_first_meeting else ():
             self._round([running for running in everyone if depth in running.entrant.depths], depth, 0)
-        for number in range(1, _MOST_ROUNDS if is_last else 0):
-            for depth in self._request.depths:
-                nearest = _nearest(everyone, depth)
-                if time.monotonic() + sum(running.seconds[depth][-1] for running in nearest) < deadline:
-                    self._round(nearest, depth, number)
+        if is_last:
+            self._run_further_rounds(everyone)
         servers = {id(running.entrant): running.server for running in everyone}
         for entrant in [*(running.entrant for running in started), *entrants]:
             vram = servers[id(entrant)].stop() if id(entrant) in servers else None
             self._servers.add(self._server_rows(entrant, vram, is_last and entrant is entrants[-1]))
+        self._heat += 1
 
     def _server_rows(self, entrant: Entrant, vram: int | None, is_last: bool) -> list[dict[str, Any]]:
         variables = [f"{name}={value}" for name, value in entrant.variables.items()]
@@ -234,10 +256,10 @@ class Contest:
 
     def _round(self, everyone: list[Running], depth: int, number: int) -> None:
         """Each turn continues its reply. The server times all of a turn's tokens but the first, which count alike."""
-        request, attempts = self._request, []
+        request, seed, attempts = self._request, 2 + number % _MOST_ROUNDS, []
         for running in _working(everyone):
             with running.noting_failure():
-                attempts.append(Attempt(running, *self._prompt(running.server, depth, request.prompt, 2 + number)))
+                attempts.append(Attempt(running, *self._prompt(running.server, depth, request.prompt, seed)))
         turns = np.array_split(range(request.reply), ceil_div(request.reply, _TURN))
         for turn, size in enumerate(map(len, turns)):
             for attempt in attempts[:: -1 if turn % 2 else 1]:
@@ -250,7 +272,6 @@ class Contest:
         for attempt in attempts:
             if not attempt.running.entrant.failure:
                 total_s = attempt.prompt_s + attempt.reply_s
-                attempt.running.seconds.setdefault(depth, []).append(total_s)
                 where = {"depth": depth, "heat": self._heat, "round": number, "entrant": attempt.running.entrant.name}
                 times = {"prompt_s": attempt.prompt_s, "reply_s": attempt.reply_s, "total_s": total_s}
                 sizes = {"prompt": request.prompt, "reply": request.reply}
