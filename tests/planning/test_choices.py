@@ -108,13 +108,28 @@ def test_the_assumed_hit_rate_is_below_a_real_models():
         assert real.expected_hit_rate(share) - 0.15 < assumed < real.expected_hit_rate(share)
 
 
-def test_published_speeds_with_a_cache_are_ranked_right_against_their_neighbours():
+def clear_cache_pairs():
     pairs = published_checks.cache_pairs()
     clear = pairs[np.log(pairs["ratio"]).abs() > np.log(1.15)]
-    is_right = (clear["ratio"] > 1) == (clear["predicted_ratio"] > 1)
-    on_varied_text = ~clear["notes"].str.contains("prompt repeated|fixed prompt")
-    assert on_varied_text.sum() >= 10 and is_right[on_varied_text].all()
-    assert (clear["ratio"][~is_right] > 1).all()  # one prompt over and over flatters a cache; no loss is called a gain
+    return clear.assign(is_right=(clear["ratio"] > 1) == (clear["predicted_ratio"] > 1))
+
+
+def test_published_speeds_with_a_cache_are_ranked_right_against_their_neighbours():
+    pairs = clear_cache_pairs()
+    at_full_bandwidth = ~pairs["notes"].str.contains("the author measured 48 GB/s")
+    assert at_full_bandwidth.sum() >= 17 and pairs["is_right"][at_full_bandwidth].all()
+    assert (pairs["ratio"][~pairs["is_right"]] > 1).all()  # no loss is called a gain
+
+
+def test_the_rest_are_ranked_right_with_the_bandwidth_that_their_author_measured(monkeypatch):
+    from_data_sheets = published_checks.machine_of
+
+    def as_measured(row):
+        machine = from_data_sheets(row)
+        return replace(machine, cpu=replace(machine.cpu, read_gb_per_s=48)) if row.machine == "p15" else machine
+
+    monkeypatch.setattr(published_checks, "machine_of", as_measured)
+    assert clear_cache_pairs()["is_right"].all()
 
 
 @pytest.mark.parametrize(
