@@ -117,8 +117,7 @@ class CachedExperts:
         admitted = _ADMITTED * misses
         if not self.overlaps:
             return on_gpu + on_cpu + costs.upload_demands(admitted * block.expert_bytes, self.is_pinned)
-        read_us = (misses + admitted) * block.expert_bytes / costs.machine.cpu.read_gb_per_s / 1e3
-        from_ram = [Demand(products[0].name, 0, read_us)]
+        from_ram = [costs.ram_demand(products[0].name, (misses + admitted) * block.expert_bytes)]
         over_link = costs.upload_demands((crossing + admitted) * block.expert_bytes, is_pinned=True)
         return max(on_gpu, *(exposed(way, block.beside_us, us) for way in (on_cpu, from_ram, over_link)), key=us)
 

@@ -170,6 +170,10 @@ class CostModel:
             demands.append(Demand("link staging", 0, megabytes * memory_us, megabytes * compute_us))
         return demands
 
+    def ram_demand(self, name: str, nbytes: float) -> Demand:
+        """Return a read of the RAM, as part of the CPU's work of that `name`."""
+        return Demand(name, 0, nbytes / self.machine.cpu.read_gb_per_s / 1e3)
+
     def _link_us(self, nbytes: float) -> float:
         assert self.machine.link_gb_per_s is not None
         return nbytes / self.machine.link_gb_per_s / 1e3

@@ -40,6 +40,6 @@ class SharedMisses:
         nbytes = uploaded * self.expert_bytes
         launches = Demand("link copy", uploaded * self.upload_launches)
         on_gpu = [*self.on_gpu, *costs.upload_demands(nbytes, self.is_pinned), launches]
-        delay = Demand(self.on_cpu[0].name, 0, nbytes / costs.machine.cpu.read_gb_per_s / 1e3)
+        delay = costs.ram_demand(self.on_cpu[0].name, nbytes)
         on_cpu = [*partly(self.on_cpu, for_cpu / self.chosen), delay]
         return max(on_gpu, on_cpu, key=partial(costs.pass_us, tokens=self.tokens))
