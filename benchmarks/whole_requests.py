@@ -121,11 +121,15 @@ class Contest:
             for heat in heats:
                 self._run_heat(started, heat + plans, is_first_meeting=True, is_last=heat is heats[-1])
                 started = []
-            rivals = [*(self._entrants.fitted(name, self._nominal) for name in (FIT, PINNED_FIT)), *sweep]
-            short = self._short_of_rounds(*self._request.depths)
-            for heat in _heats([rival for rival in rivals if rival.name in short and not rival.failure], room):
-                if any(self._further_round(heat + plans, depth) for depth in self._request.depths):
-                    self._run_heat([], heat + plans, is_first_meeting=False, is_last=True)
+            self._run_rematches(plans, sweep, room)
+
+    def _run_rematches(self, plans: list[Entrant], sweep: list[Entrant], room: int) -> None:
+        """Load the nearest rivals again that have rounds left. Each start of --fit needs a target of its own."""
+        rivals = [*(self._entrants.fitted(name, self._nominal) for name in (FIT, PINNED_FIT)), *sweep]
+        short = self._short_of_rounds(*self._request.depths)
+        for heat in _heats([rival for rival in rivals if rival.name in short and not rival.failure], room):
+            if any(self._further_round(heat + plans, depth) for depth in self._request.depths):
+                self._run_heat([], heat + plans, is_first_meeting=False, is_last=True)
 
     def _short_of_rounds(self, *depths: int) -> set[str]:
         """Return the rivals that may be the best at one of the depths, and have rounds left there."""
