@@ -77,7 +77,7 @@ def test_on_a_slow_link_with_fast_ram_the_cache_loses():
 @pytest.mark.parametrize(("model", "overlaps"), [("random:qwen3-30b-a3b", True), ("random:gpt-oss-20b", False)])
 def test_llama_cpps_cpu_share_runs_beside_its_uploads_unless_experts_have_biases(model, overlaps):
     machine = wb.Machine.describe("3060 12gb", cores=8, memory="DDR4-3200", pcie="4.0x16")
-    shares = [f"--cpu-moe -lm none --moe-cache-mib 1000 --moe-cache-cpu-share {share}" for share in (0.01, 0.7, 1)]
+    shares = [f"--cpu-moe -lm none --moe-cache-mib 1000 --moe-cache-cpu-share {share}" for share in (0.01, 0.6, 1)]
     speeds = wb.predict(model, shares, machine=machine, engine="llama.cpp")["predicted_tokens_per_s"]
     assert (speeds[1] > max(speeds[0], speeds[2])) == overlaps
 
